@@ -1,0 +1,1 @@
+"""The command line, recipes, sources and Beam stages that build a dataset."""

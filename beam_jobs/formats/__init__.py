@@ -1,0 +1,1 @@
+"""Parsers for container formats. They know bytes, not datasets."""

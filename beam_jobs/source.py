@@ -1,0 +1,85 @@
+"""What a source is: the only code that knows a raw format. docs/plugins.md describes it for users."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import pyarrow as pa
+
+from beam_jobs.settings import Settings
+from prebatch.storage import FileInfo
+
+# Column name to a NumPy array or scalar, a Python number, `str`, `bytes`, or `transforms.rows.Ragged`.
+Example = dict[str, Any]
+
+# Entries that `decode` adds for `pseudo_labels.label_key`. They steer labelling and are never stored.
+PREDICTION = "_prediction"
+CONFIDENCE = "_confidence"
+LABELLED = "_labelled"
+
+
+@dataclasses.dataclass(frozen=True)
+class Unit:
+    """A share of the input that one worker reads alone."""
+
+    where: dict[str, Any]  # All that `read` needs to know, as JSON values.
+    size: int  # Input bytes, for balancing workers and showing progress.
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """The input, cut up. It must not depend on the number of workers."""
+
+    units: list[Unit]
+    files: list[FileInfo]  # Every file that shapes the rows, side files too. A change to one rebuilds.
+    classes: list[str] | None = None
+    attributes: dict[str, Any] = dataclasses.field(default_factory=dict)  # Kept in the manifest for online ops.
+    warnings: list[str] = dataclasses.field(default_factory=list)  # Shown prominently; errors with `strict`.
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Record:
+    """One example, still undecoded, so that `subset` and a resumed build can pass over it cheaply."""
+
+    split: str
+    key: str
+    file: str  # Where it came from, for messages and the quarantine list.
+    payload: Any = None  # Whatever `decode` needs.
+    size: int = 0  # The payload's bytes in memory, which bounds how many records wait for a decoder.
+    position: int = 0  # How many of the unit's `size` bytes have been read, for the progress bar.
+    filtered: str | None = None  # A reason to count the record as filtered, undecoded.
+    bad: str | None = None  # A reason to quarantine it, undecoded.
+
+
+@dataclasses.dataclass(frozen=True)
+class Rows:
+    """Many finished examples at once, for sources that work on Arrow columns. Keep it to some megabytes."""
+
+    split: str
+    table: pa.Table  # A string `key`, then numbers, strings, bytes, lists of numbers or tensors. No nulls.
+    file: str
+    position: int = 0
+
+
+class Filtered(Exception):
+    """Raised by `decode` to count a record as filtered; the argument is a short reason such as `unlabelled`."""
+
+
+class Source(Settings):
+    """Reads one raw format. Its annotated fields are recipe keys.
+
+    A field named like one of the pipeline's own keys (`seed`, `classes`, `pseudo_labels`) gets that value.
+    `plan` runs in the launcher and `read` on other machines, so they share nothing but the unit.
+    """
+
+    def plan(self, input: str) -> Plan:
+        """Finds the input and cuts it into units, without reading it in bulk."""
+        raise NotImplementedError
+
+    def read(self, unit: Unit) -> Iterator[Record | Rows]:
+        """Yields a unit's records, in the same order every time. Raises `InputError` for a damaged file."""
+        raise NotImplementedError
+
+    def decode(self, record: Record) -> Example:
+        """Gives the columns besides `key`, or raises `BadRecordError`. Several threads call it at once."""
+        return dict(record.payload)

@@ -1,0 +1,1 @@
+"""One module per raw format. A recipe's `source` names the module, which offers its class as `SOURCE`."""

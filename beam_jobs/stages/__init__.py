@@ -1,0 +1,1 @@
+"""The steps of the build pipeline, one to a module."""

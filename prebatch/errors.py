@@ -1,0 +1,35 @@
+"""The errors that users are meant to read."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class PrebatchError(Exception):
+    """A problem that the user can fix. The message says what is wrong, where, and what to do."""
+
+
+class UsageError(PrebatchError, ValueError):
+    """A bad argument, recipe key or op string."""
+
+
+class CorruptDataError(PrebatchError):
+    """A file of a built dataset is missing or damaged."""
+
+
+class InputError(PrebatchError):
+    """Raw input that no build can use, such as an archive that was cut short."""
+
+
+class BadRecordError(PrebatchError):
+    """One record cannot be decoded. The build quarantines it and goes on, up to `max_bad`."""
+
+
+def unknown(kind: str, name: object, valid: Iterable[str]) -> UsageError:
+    """The error for a misspelt name, offering the nearest valid one."""
+    names = sorted(valid)
+    by_lower_case = {option.lower(): option for option in names}
+    nearest = difflib.get_close_matches(str(name).lower(), by_lower_case, n=1, cutoff=0.5)
+    if nearest:
+        return UsageError(f"Unknown {kind} {name!r}. Did you mean {by_lower_case[nearest[0]]!r}?")
+    listed = ", ".join(names[:40]) + (", ..." if len(names) > 40 else "")
+    return UsageError(f"Unknown {kind} {name!r}. Choose from: {listed or '(none)'}.")

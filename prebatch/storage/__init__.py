@@ -1,0 +1,99 @@
+"""The one layer through which all files are reached. A URL is a local path or `scheme://...`."""
+
+import fnmatch
+import os
+import posixpath
+import re
+from contextlib import AbstractContextManager
+from typing import BinaryIO
+
+from prebatch.errors import UsageError
+from prebatch.storage.base import Backend, FileInfo
+from prebatch.storage.local import LocalFiles
+
+_WILDCARD = re.compile(r"[*?\[]")
+
+
+def _backend(url: str) -> Backend:
+    if is_local(url):
+        return LocalFiles()
+    raise UsageError(f"Cannot open {url}: only local paths are supported.")
+
+
+def is_local(url: str) -> bool:
+    return "://" not in url
+
+
+def absolute(url: str | os.PathLike[str]) -> str:
+    """The form that every other function here expects: no `~`, `file://`, relative path or last slash."""
+    text = os.fspath(url).removeprefix("file://")
+    return os.path.abspath(os.path.expanduser(text)) if is_local(text) else text.rstrip("/")
+
+
+def join(url: str, *names: str) -> str:
+    return posixpath.join(url, *names)
+
+
+def name(url: str) -> str:
+    return posixpath.basename(url)
+
+
+def parent(url: str) -> str:
+    return posixpath.dirname(url)
+
+
+def stat(url: str) -> FileInfo | None:
+    """Describes a file or folder; None if there is none."""
+    return _backend(url).stat(url)
+
+
+def walk(url: str, depth: int | None = None) -> list[FileInfo]:
+    """The files at most `depth` levels below a folder, sorted. Links are followed; hidden folders are not."""
+    return sorted(_backend(url).walk(url, depth))
+
+
+def glob(pattern: str) -> list[FileInfo]:
+    """The files that match a pattern, or lie below a folder that does. `**` spans any number of folders."""
+    wildcard = _WILDCARD.search(pattern)
+    if wildcard is None:
+        return []
+    root = parent(pattern[: wildcard.end()])
+    wanted = pattern[len(root) :].strip("/").split("/")
+    return [file for file in walk(root) if _matches(file.url[len(root) :].strip("/").split("/"), wanted)]
+
+
+def _matches(names: list[str], wanted: list[str]) -> bool:
+    if not wanted or not names:
+        return not wanted
+    if wanted[0] == "**":
+        return _matches(names, wanted[1:]) or _matches(names[1:], wanted)
+    return fnmatch.fnmatchcase(names[0], wanted[0]) and _matches(names[1:], wanted[1:])
+
+
+def read(url: str, offset: int = 0, length: int | None = None) -> bytes:
+    """Reads one byte range in one request. The result is short where the file ends first."""
+    return _backend(url).read(url, offset, length)
+
+
+def open_read(url: str) -> BinaryIO:
+    """A seekable, buffered stream."""
+    return _backend(url).open_read(url)
+
+
+def writing(url: str, *, durable: bool = False) -> AbstractContextManager[BinaryIO]:
+    """A stream whose file appears whole when the block ends, or not at all. `durable` survives a power cut."""
+    return _backend(url).writing(url, durable)
+
+
+def write(url: str, data: bytes, *, durable: bool = False) -> None:
+    with writing(url, durable=durable) as file:
+        file.write(data)
+
+
+def remove(url: str) -> None:
+    """Deletes a file if it is there."""
+    _backend(url).remove(url)
+
+
+def remove_empty_folders(url: str) -> None:
+    _backend(url).remove_empty_folders(url)

@@ -1,0 +1,30 @@
+"""What a kind of store must do."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from typing import BinaryIO, NamedTuple, Protocol
+
+
+class FileInfo(NamedTuple):
+    url: str
+    size: int
+    mtime_ns: int
+    is_folder: bool = False
+
+
+class Backend(Protocol):
+    """See the functions of the same names in `prebatch.storage`."""
+
+    def stat(self, url: str) -> FileInfo | None: ...
+
+    def walk(self, url: str, depth: int | None) -> Iterator[FileInfo]: ...
+
+    def read(self, url: str, offset: int, length: int | None) -> bytes: ...
+
+    def open_read(self, url: str) -> BinaryIO: ...
+
+    def writing(self, url: str, durable: bool) -> AbstractContextManager[BinaryIO]: ...
+
+    def remove(self, url: str) -> None: ...
+
+    def remove_empty_folders(self, url: str) -> None: ...

@@ -1,0 +1,82 @@
+"""Files on this machine."""
+
+import contextlib
+import os
+import stat
+import uuid
+from collections.abc import Iterator
+from typing import BinaryIO
+
+from prebatch.storage.base import FileInfo
+
+PARTIAL_SUFFIX = ".partial"
+
+
+class LocalFiles:
+    def stat(self, url: str) -> FileInfo | None:
+        try:
+            return _info(url)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def walk(self, url: str, depth: int | None, parents: frozenset[str] = frozenset()) -> Iterator[FileInfo]:
+        real = os.path.realpath(url)
+        if depth == 0 or real in parents or not os.path.isdir(url):  # In `parents`: a loop of links.
+            return
+        with os.scandir(url) as entries:
+            for entry in entries:
+                if entry.is_dir():
+                    if not entry.name.startswith("."):
+                        yield from self.walk(entry.path, depth and depth - 1, parents | {real})
+                elif info := self.stat(entry.path):
+                    yield info
+                elif entry.is_symlink():  # Listed, so that reading it fails and no example goes missing quietly.
+                    yield FileInfo(entry.path, 0, 0)
+
+    def read(self, url: str, offset: int, length: int | None) -> bytes:
+        with open(url, "rb") as file:
+            # `read` allocates what it is asked for, which a false length field could make enormous.
+            left = max(os.fstat(file.fileno()).st_size - offset, 0)
+            file.seek(offset)
+            return file.read(left if length is None else min(length, left))
+
+    def open_read(self, url: str) -> BinaryIO:
+        return open(url, "rb")
+
+    @contextlib.contextmanager
+    def writing(self, url: str, durable: bool) -> Iterator[BinaryIO]:
+        folder = os.path.dirname(url)
+        os.makedirs(folder, exist_ok=True)
+        partial = f"{url}.{uuid.uuid4().hex[:12]}{PARTIAL_SUFFIX}"
+        try:
+            with open(partial, "wb") as file:
+                yield file
+                if durable:
+                    file.flush()
+                    os.fsync(file.fileno())
+            os.replace(partial, url)
+        except BaseException as error:
+            self.remove(partial)
+            if isinstance(error, OSError) and error.errno and not error.filename:
+                error.filename = url
+            raise
+        if durable:
+            descriptor = os.open(folder, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+
+    def remove(self, url: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            os.remove(url)
+
+    def remove_empty_folders(self, url: str) -> None:
+        for folder, _, _ in os.walk(url, topdown=False):
+            with contextlib.suppress(OSError):
+                os.rmdir(folder)
+
+
+def _info(path: str) -> FileInfo:
+    found = os.stat(path)
+    return FileInfo(path, found.st_size, found.st_mtime_ns, stat.S_ISDIR(found.st_mode))

@@ -1,0 +1,1 @@
+"""Beam settings for each runner, found by name."""

@@ -1,0 +1,72 @@
+"""Decodes images by their bytes, whatever the file is called."""
+
+import io
+import struct
+import warnings
+
+import numpy as np
+import simplejpeg
+from PIL import Image, UnidentifiedImageError
+
+from prebatch.errors import BadRecordError
+
+# 150 megapixels, above any camera's ordinary output; ImageNet's largest photo has about 60.
+MAX_PIXELS = 150_000_000
+
+_JPEG_START = b"\xff\xd8"
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM")
+# libjpeg's warnings that leave the pixels intact.
+_HARMLESS = ("extraneous bytes", "unknown JFIF revision", "Unknown Adobe color transform", "Invalid SOS")
+
+warnings.filterwarnings("ignore", module=r"PIL\.")  # Damaged EXIF and the like: we use no metadata.
+
+
+def decode_rgb(data: bytes | memoryview) -> np.ndarray:
+    """uint8 [H,W,3], as TensorFlow's accurate decode gives it: alpha is dropped, EXIF rotation ignored."""
+    if data[:2] == _JPEG_START:
+        pixels = _decode_jpeg(data)
+        if pixels is not None:
+            return pixels
+    image = _load(data)
+    if image.mode.startswith("I"):  # Pillow would clip 16-bit grey to white.
+        return np.repeat((np.asarray(image) >> 8).astype(np.uint8)[..., None], 3, axis=2)
+    return np.asarray(image.convert("RGB"))
+
+
+def decode_stored(data: bytes | memoryview) -> np.ndarray:
+    """The values as the file stores them, [H,W] or [H,W,C], 8 or 16 bits: for masks and depth."""
+    return np.asarray(_load(data))
+
+
+def _decode_jpeg(data: bytes | memoryview) -> np.ndarray | None:
+    """Decodes strictly, because lenient decoders fill missing data with grey. None leaves it to Pillow."""
+    try:
+        height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
+        _check_size(height, width)
+        if colours not in ("CMYK", "YCCK"):
+            return simplejpeg.decode_jpeg(data, "RGB", fastdct=False, fastupsample=False, strict=True)
+        simplejpeg.decode_jpeg(data, "CMYK", strict=True)  # Only for the check: Pillow converts the colours.
+    except ValueError as error:
+        message = str(error)
+        if "subsampling" not in message and not any(harmless in message for harmless in _HARMLESS):
+            raise BadRecordError(f"damaged JPEG: {message}") from None
+    return None
+
+
+def _load(data: bytes | memoryview) -> Image.Image:
+    if not len(data):
+        raise BadRecordError("the image is empty (0 bytes)")
+    try:
+        image = Image.open(io.BytesIO(data), formats=_FORMATS)
+        _check_size(image.height, image.width)
+        image.load()
+    except UnidentifiedImageError:
+        raise BadRecordError(f"not an image: it starts with {bytes(data[:8])!r}") from None
+    except (OSError, ValueError, SyntaxError, EOFError, struct.error, Image.DecompressionBombError) as error:
+        raise BadRecordError(f"damaged image: {error}") from None
+    return image
+
+
+def _check_size(height: int, width: int) -> None:
+    if height * width > MAX_PIXELS:
+        raise BadRecordError(f"the image is {width}x{height}, over the limit of {MAX_PIXELS:,} pixels")
