@@ -1,0 +1,63 @@
+"""TFRecord framing: a length, its checksum, the payload, its checksum."""
+
+import struct
+from collections.abc import Iterator
+
+import google_crc32c
+
+from beam_jobs.formats.compression import Kind, Stream, open_stream
+from prebatch.errors import InputError
+
+# Long videos stay well below this, and it bounds what a false length or a compression bomb can cost.
+MAX_RECORD_BYTES = 512 << 20
+
+HEADER = struct.Struct("<QI")
+FOOTER = struct.Struct("<I")
+
+
+def checksum(data: bytes) -> int:
+    crc = google_crc32c.value(data)
+    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+
+
+def starts_with_record(head: bytes) -> bool:
+    return len(head) >= HEADER.size and HEADER.unpack_from(head)[1] == checksum(head[:8])
+
+
+def read_records(url: str, compression: Kind = "auto") -> Iterator[tuple[bytes, int]]:
+    """Yields each verified payload, with the number of the file's own bytes read so far."""
+    with open_stream(url, compression, starts_with_record) as stream:
+        index = 0
+        while header := stream.read(HEADER.size):
+            length = _length(stream, index, header)
+            payload = stream.read(length)
+            footer = stream.read(FOOTER.size)
+            if len(footer) < FOOTER.size:
+                raise _damaged(url, f"is cut short inside record {index}")
+            if FOOTER.unpack(footer)[0] != checksum(payload):
+                raise _damaged(url, f"is damaged: record {index} fails its checksum")
+            yield payload, stream.position
+            index += 1
+
+
+def _length(stream: Stream, index: int, header: bytes) -> int:
+    if len(header) < HEADER.size:
+        raise _damaged(stream.url, f"is cut short inside the header of record {index}")
+    length, expected = HEADER.unpack(header)
+    if expected != checksum(header[:8]):
+        if index:
+            raise _damaged(stream.url, f"is damaged: the length of record {index} fails its checksum")
+        raise InputError(
+            f"{stream.url} is not a TFRecord file, or its start is damaged: read with compression "
+            f"{stream.compression}, it begins with {header!r}. Fetch it again, or leave it out of the input."
+        )
+    if length > MAX_RECORD_BYTES:
+        raise InputError(
+            f"{stream.url}: record {index} claims {length:,} bytes, "
+            f"over the limit of {MAX_RECORD_BYTES >> 20} MiB. Write smaller records."
+        )
+    return length
+
+
+def _damaged(url: str, problem: str) -> InputError:
+    return InputError(f"{url} {problem}. Fetch the file again.")
