@@ -1,0 +1,66 @@
+"""Turns the cells of a label column into class numbers."""
+
+import collections
+import re
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+
+from beam_jobs.formats.tables.batch import Batch, fold
+
+Spelling = Literal["auto", "names", "numbers"]
+
+_LARGEST = np.iinfo(np.int32).max
+# pandas writes 3 as 3.0. With a leading zero, a value is a name.
+_WHOLE = re.compile(r"(-?(?:0|[1-9][0-9]{0,17}))(?:\.0*)?")
+_EXPONENT = re.compile(r"[0-9](\.[0-9]+)?[eE]\+?0?[0-9]")  # As numpy.savetxt writes.
+
+
+def whole_number(word: str) -> int | None:
+    if match := _WHOLE.fullmatch(word):
+        return int(match[1])
+    return int(float(word)) if _EXPONENT.fullmatch(word) and float(word).is_integer() else None
+
+
+class ClassNumbers:
+    """A cell is a class's name or its number from 0. `if_ambiguous` is the advice for one that is both."""
+
+    def __init__(self, classes: Sequence[str] | None, spelling: Spelling, if_ambiguous: str = "") -> None:
+        self._classes, self._spelling, self._if_ambiguous = classes, spelling, if_ambiguous
+        names = list(classes or ()) if spelling != "numbers" else []
+        self._exact = {name: number for number, name in enumerate(names)}
+        alike = collections.Counter(map(fold, names))
+        self._folded = {fold(name): number for number, name in enumerate(names) if alike[fold(name)] == 1}
+
+    def of(self, batch: Batch, column: str, *, required: bool = True) -> np.ndarray:
+        """int32, with -1 for the cells that are noted as missing or bad."""
+        words = batch.words(column, required=required).dictionary_encode()
+        codes = words.indices.to_numpy()
+        found = [self._number(word) if word else -1 for word in words.dictionary.to_pylist()]
+        numbers = np.array([-1 if isinstance(number, str) else number for number in found], np.int32)[codes]
+        for problem in dict.fromkeys(number for number in found if isinstance(number, str)):
+            batch.note_bad(column, np.array([number == problem for number in found])[codes], problem)
+        return numbers
+
+    def _number(self, word: str) -> int | str:
+        """The class, or what is wrong."""
+        whole = whole_number(word)
+        named = self._exact.get(word, self._folded.get(fold(word if whole is None else str(whole))))
+        number = None if self._spelling == "names" else whole
+        count = _LARGEST if self._classes is None else len(self._classes)
+        if number is not None and 0 <= number < count:
+            if named in (None, number):
+                return number
+            return (
+                f"is ambiguous: it is a class's number, and the name of another class. {self._if_ambiguous}"
+            )
+        if named is not None:
+            return named
+        if number is not None:
+            return f"is out of range: classes are numbered from 0 to {count - 1}"
+        if not self._exact:
+            return "is not a class number" + (
+                ", and the dataset names no classes" if not self._classes else ""
+            )
+        return "is not one of the classes: " + ", ".join(list(self._exact)[:10]) + ", ..." * (count > 10)
