@@ -75,7 +75,7 @@ def test_a_row_of_data_is_not_taken_for_the_header():
         ('a,b\n1,2\n3,"never closed\n4,5\n', "row 3: a cell opens a quote"),
         ('a,b\n1,"x\ny"\n"Hi" he said,2\n', "row 3: .*quoted: false"),
         ('a,b\n1,"open\n2,x\n3,"open\n', "row 2: a cell opens a quote"),
-        ("a,b\n1,2\n\n1,2,3\n", "row 4: expected 2 cells .* found 3"),
+        ("a,b\n1,2\n\n1,2,3\n", "row 4: expected 2 cells.* found 3"),
         (b"a,b\n1,caf\xe9\n", "line 2: this is not UTF-8"),
         pytest.param(b"a,b\n" + b"1,2\n" * 300_000 + b"1,\xe9\n", "row 300002: this is not UTF-8", id="late"),
         ("a,b\n".encode("utf-16"), "not UTF-8"),
