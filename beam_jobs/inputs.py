@@ -62,6 +62,10 @@ def is_hidden(path: str) -> bool:
     )
 
 
+def empty_warning(file: FileInfo) -> str:
+    return f"{file.url} is empty (0 bytes) and adds no examples. Fetch it again if it should have some."
+
+
 def _shards(folder: str, spec: re.Match[str]) -> list[FileInfo]:
     def belongs(file: FileInfo) -> bool:
         shard = SHARD.fullmatch(storage.name(file.url))

@@ -1,4 +1,4 @@
-"""Reads a plain, GZIP or ZLIB file as one stream. The bytes tell which; the extension is never trusted."""
+"""Reads a plain, GZIP or ZLIB file as one stream. The bytes tell which, whatever the extension."""
 
 import io
 from collections.abc import Callable
@@ -70,6 +70,8 @@ def detect(url: str, head: bytes, is_plain: Callable[[bytes], bool] | None = Non
     ZLIB's mark is only two bytes, which plain data can begin with (`x^2`), so a format that can recognise
     its own plain files passes `is_plain`. A wrong guess is never silent: the stream then fails its checksum.
     """
+    if url.endswith(".gz") and _GZIP_START.startswith(head):  # Cut short before its mark was complete.
+        return "gzip"
     if is_plain and is_plain(head):
         return "none"
     if head.startswith(_GZIP_START):

@@ -1,7 +1,7 @@
 """TFRecord framing: a length, its checksum, the payload, its checksum."""
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Generator
 
 import google_crc32c
 
@@ -24,7 +24,7 @@ def starts_with_record(head: bytes) -> bool:
     return len(head) >= HEADER.size and HEADER.unpack_from(head)[1] == checksum(head[:8])
 
 
-def read_records(url: str, compression: Kind = "auto") -> Iterator[tuple[bytes, int]]:
+def read_records(url: str, compression: Kind = "auto") -> Generator[tuple[bytes, int], None, None]:
     """Yields each verified payload, with the number of the file's own bytes read so far."""
     with open_stream(url, compression, starts_with_record) as stream:
         index = 0
