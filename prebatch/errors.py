@@ -16,6 +16,10 @@ class CorruptDataError(PrebatchError):
     """A file of a built dataset is missing or damaged."""
 
 
+class NoDatasetError(CorruptDataError, FileNotFoundError):
+    """A folder has no manifest: nothing was built there, or the build has not finished."""
+
+
 class InputError(PrebatchError):
     """Raw input that no build can use, such as an archive that was cut short."""
 

@@ -1,0 +1,95 @@
+"""The iterables that `train` and `eval` return."""
+
+import contextlib
+import dataclasses
+import time
+from collections.abc import Callable, Generator
+from typing import Any, Generic, Self, TypeVar
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass
+class Tally:
+    """What a loop has done so far. It is apart from the loop so that no reference cycle keeps threads alive."""
+
+    step: int = 0
+    batches: int = 0
+    waiting_seconds: float = 0.0
+    working_seconds: float = 0.0
+
+
+class Loop(Generic[T]):
+    """Batches for a `for` loop or for `next`. Reading starts with the first batch and ends with the loop.
+
+    A second pass over `eval` starts again. A second pass over `train` goes on from the next step, so that
+    nothing is repeated by accident.
+    """
+
+    def __init__(self, open_at: Callable[[int], Generator[T]], tally: Tally, steps: int | None = None) -> None:
+        self._open_at = open_at
+        self._tally = tally
+        self._cursor: Generator[T] | None = None
+        self.steps = steps  # None for training, which never ends.
+
+    @property
+    def step(self) -> int:
+        """The number of the next batch: what to save with a checkpoint and pass as `start_step`."""
+        return self._tally.step
+
+    def __iter__(self) -> Generator[T]:
+        self.close()
+        return _tallied(self._open_at, self.step if self.steps is None else 0, self._tally)
+
+    def __next__(self) -> T:
+        if self._cursor is None:
+            self._cursor = self.__iter__()
+        try:
+            return next(self._cursor)
+        except StopIteration:
+            raise
+        except BaseException:
+            self._cursor = None  # Otherwise the next call would look like the end of the data.
+            raise
+
+    def __len__(self) -> int:
+        if self.steps is None:
+            raise TypeError("train never ends, so it has no length")
+        return self.steps
+
+    def __bool__(self) -> bool:
+        return True
+
+    def stats(self) -> dict[str, Any]:
+        """Totals so far. `waiting_fraction` is the share of the loop's time spent waiting for a batch."""
+        tally = self._tally
+        total = tally.waiting_seconds + tally.working_seconds
+        return {
+            **dataclasses.asdict(tally),
+            "waiting_fraction": tally.waiting_seconds / total if total else 0.0,
+        }
+
+    def close(self) -> None:
+        """Stops the reading that `next` started. Dropping the loop does the same."""
+        if self._cursor is not None:
+            self._cursor.close()
+            self._cursor = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _tallied(open_at: Callable[[int], Generator[T]], start: int, tally: Tally) -> Generator[T]:
+    asked = time.perf_counter()
+    with contextlib.closing(open_at(start)) as batches:
+        for step, batch in enumerate(batches, start + 1):
+            given = time.perf_counter()
+            tally.step = step
+            tally.batches += 1
+            tally.waiting_seconds += given - asked
+            yield batch
+            asked = time.perf_counter()
+            tally.working_seconds += asked - given

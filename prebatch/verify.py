@@ -1,0 +1,42 @@
+"""Checks every byte of a dataset against its manifest."""
+
+import os
+from collections.abc import Callable
+
+import xxhash
+
+from prebatch import storage, threads
+from prebatch.errors import CorruptDataError
+from prebatch.index import Index
+from prebatch.manifest import Manifest
+
+_PIECE_BYTES = 8 << 20
+_FILES_NAMED = 5
+
+
+def verify(root: str, manifest: Manifest, on_checked: Callable[[int], object] | None = None) -> None:
+    """Raises `CorruptDataError`, naming the damaged files. `on_checked` gets each finished file's size."""
+
+    def fault(path: str) -> str | None:
+        url, expected = storage.join(root, path), manifest.files[path]
+        digest, size = xxhash.xxh3_64(), 0
+        try:
+            with storage.open_read(url) as file:
+                while size <= expected.size and (piece := file.read(_PIECE_BYTES)):
+                    digest.update(piece)
+                    size += len(piece)
+        except FileNotFoundError:
+            return f"{url} is missing"
+        finally:
+            if on_checked:
+                on_checked(expected.size)
+        if size != expected.size:
+            return f"{url} is damaged: it is {'shorter' if size < expected.size else 'longer'} than was written"
+        return None if digest.hexdigest() == expected.checksum else f"{url} is damaged: its checksum differs"
+
+    faults = [found for found in threads.mapped(fault, manifest.files, min(16, 2 * (os.cpu_count() or 1))) if found]
+    if faults:
+        more = f"; and {len(faults) - _FILES_NAMED} more" if len(faults) > _FILES_NAMED else ""
+        raise CorruptDataError(f"{'; '.join(faults[:_FILES_NAMED])}{more}. Copy again, or rebuild.")
+    for name in manifest.splits:
+        Index(root, manifest, name)
