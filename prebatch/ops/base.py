@@ -1,0 +1,128 @@
+"""What an op is, what it is told about a batch, and checks for its arguments."""
+
+import dataclasses
+import math
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+
+from prebatch.errors import UsageError, unknown
+from prebatch.ops.draws import Array, Draws
+
+Batch = dict[str, Array]
+
+MAX_SIDE = 16_384
+
+
+class DoesNotFitError(UsageError):
+    """An op cannot handle data of this size. In a build, that is the fault of one record."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Context:
+    """What an op knows besides the batch.
+
+    `xp` is the array namespace. `rows` is the batch's leading shape: (rows,), (devices, rows), or () for a
+    lone example. `shapes` gives each stored column's shape in one row, and `attributes` is the manifest's.
+    """
+
+    xp: Any
+    rows: tuple[int, ...]
+    roles: Mapping[str, str]
+    shapes: Mapping[str, tuple[int, ...]]
+    attributes: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    training: bool = False
+    seed: int = 0
+    epoch: Array = 0
+    index: Array = 0
+    position: int = 0
+    part: int = 0
+
+    def draws(self, views: tuple[int, ...] = ()) -> Draws:
+        """This op's random numbers, shaped [*rows, *views]."""
+        return Draws.start(self.xp, self.seed, self.epoch, self.index, self.position, self.part, views)
+
+    def per_row(self, value: np.ndarray) -> Array:
+        """A constant for every row, made from the index so that it is sharded as the batch is."""
+        zeros = self.xp.zeros_like(self.index, value.dtype)
+        return zeros[(..., *[None] * value.ndim)] + value
+
+    def columns(self, batch: Batch, *roles: str) -> list[str]:
+        """The batch's columns that have one of these roles, in the order of the roles."""
+        return [
+            name
+            for role in roles
+            for name in sorted(batch)
+            if self.roles.get(name) == role and not name.startswith("_")
+        ]
+
+
+class Op:
+    """A function from batch to batch. It returns a new dict and writes to no array that it was given."""
+
+    # Works on strings or ragged data, so only NumPy can run it.
+    host_only = False
+    # Draws random numbers, at least in training.
+    random = False
+    # What it makes that is not worth storing, such as "floats". `preprocess` refuses it.
+    inflates = ""
+    # Only arranges a batch for a model: `preprocess` skips it.
+    presents = False
+    # Moves pixels, or changes their number.
+    geometric = False
+    # Leaves all images the same size, whatever sizes they had.
+    fixes_size = False
+    # Takes pixels out of 0..255 units; needs them in those units.
+    rescales = False
+    needs_levels = False
+    # How many views it stacks for each image.
+    views = 1
+
+    def __call__(self, batch: Batch, context: Context) -> Batch:
+        raise NotImplementedError
+
+
+def is_numeric(value: Array) -> bool:
+    """Whether a column is one array of numbers, which a device can hold."""
+    return getattr(getattr(value, "dtype", None), "kind", "O") not in "OSUT"
+
+
+def as_float(value: Array) -> Array:
+    return value.astype(np.float32, copy=False)
+
+
+def integer(name: str, value: Any, low: int = 1, high: int = MAX_SIDE) -> int:
+    if type(value) is not int or not low <= value <= high:
+        raise UsageError(f"{name} must be a whole number from {low} to {high:,}, not {_shown(value)}.")
+    return value
+
+
+def number(name: str, value: Any, low: float = -1e30, high: float = 1e30) -> float:
+    if type(value) not in (int, float) or not low <= value <= high or math.isnan(value):
+        raise UsageError(f"{name} must be a number from {low:g} to {high:g}, not {_shown(value)}.")
+    return float(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise UsageError(f"{name} must be True or False, not {_shown(value)}.")
+    return value
+
+
+def choice(name: str, value: Any, valid: Collection[str]) -> str:
+    if not isinstance(value, str) or value.lower() not in valid:
+        raise unknown(name, value if isinstance(value, str) else _shown(value), valid)
+    return value.lower()
+
+
+def size_of(height: Any, width: Any) -> tuple[int, int]:
+    """A square if the width is left out."""
+    return integer("the size", height), integer("the width", height if width is None else width)
+
+
+def _shown(value: Any) -> str:
+    try:
+        return repr(value)
+    except ValueError:  # Python refuses to print integers of thousands of digits.
+        return "a huge number"

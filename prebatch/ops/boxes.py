@@ -1,0 +1,53 @@
+"""Random boxes, distributed as those of TensorFlow's `sample_distorted_bounding_box`."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from prebatch.ops.base import Array
+from prebatch.ops.draws import Draws
+
+# Aspect ratios lie on a grid, so that their products with a height are exact on every kind of processor.
+_RATIO_STEPS = 4096
+
+
+@dataclasses.dataclass(frozen=True)
+class BoxLimits:
+    """Ratios are width over height; areas and `min_covered` are fractions of the image."""
+
+    ratios: tuple[float, float] = (0.75, 1.33)
+    areas: tuple[float, float] = (0.05, 1.0)
+    min_covered: float = 0.1
+    attempts: int = 100
+
+
+def random_box(xp: Any, draws: Draws, height: Array, width: Array, limits: BoxLimits) -> list[Array]:
+    """Top, left, height and width of the first attempt that passes, or else of the whole image."""
+    full_height, full_width = (xp.asarray(side).astype(np.float32)[..., None] for side in (height, width))
+    full = full_height * full_width
+    least, most = (full * np.float32(fraction) for fraction in limits.areas)
+    attempt = 2 + 2 * np.arange(limits.attempts)
+
+    low, high = (round(ratio * _RATIO_STEPS) for ratio in limits.ratios)
+    ratio = (low + draws.below(attempt, high - low + 1)).astype(np.float32) / _RATIO_STEPS
+    tallest = xp.round(xp.sqrt(most / ratio))
+    fitting = xp.floor((full_width + 0.5) / ratio)
+    fitting = xp.where(xp.round(fitting * ratio) > full_width, fitting - 1, fitting)
+    tallest = xp.minimum(xp.minimum(tallest, fitting), full_height)
+    shortest = xp.minimum(xp.round(xp.sqrt(least / ratio)), tallest)
+    h = shortest + draws.below(attempt + 1, tallest - shortest + 1).astype(np.float32)
+    h = xp.where(h * xp.round(h * ratio) < least, h + 1, h)
+    h = xp.where(h * xp.round(h * ratio) > most, h - 1, h)
+    w = xp.round(h * ratio)
+
+    area = h * w
+    passes = (area >= least) & (area <= most) & (area >= full * np.float32(limits.min_covered))
+    passes &= (h >= 1) & (w >= 1) & (h <= full_height) & (w <= full_width)
+    is_first = np.arange(limits.attempts) == xp.argmax(passes, axis=-1)[..., None]
+    h, w = (
+        xp.where(is_first, xp.where(passes, side, whole), 0).sum(-1).astype(np.int32)
+        for side, whole in ((h, full_height), (w, full_width))
+    )
+    # As in TensorFlow, a box that has room to move never touches the bottom or right edge.
+    return [draws.below(0, height - h), draws.below(1, width - w), h, w]

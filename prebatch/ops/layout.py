@@ -1,0 +1,67 @@
+"""Finds the height and width axes of the columns that share one geometry."""
+
+import dataclasses
+
+from prebatch.errors import UsageError
+from prebatch.ops.base import Array, Batch, Context, DoesNotFitError
+from prebatch.ops.draws import Draws
+
+ROLES = ("image", "mask", "depth")
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """Each of `names` is [*leading, height, width], with or without a channel axis after that.
+
+    `leading` is the batch's rows and then any stacked views or frames. `views` is the part after the rows as
+    randomness sees it: stacked views draw apart, while the frames of a video share their draws.
+    """
+
+    names: tuple[str, ...]
+    leading: tuple[int, ...]
+    views: tuple[int, ...]
+    size: tuple[int, int]
+
+    @classmethod
+    def of(cls, batch: Batch, context: Context, roles: tuple[str, ...] = ROLES) -> "Layout":
+        names = context.columns(batch, *roles)
+        if not names:
+            raise UsageError(
+                f"there is no {roles[0]} column among {', '.join(sorted(batch))}. "
+                "Read one, or name it under the recipe's `roles`."
+            )
+        first = names[0]
+        shape = tuple(batch[first].shape)
+        if _has_channels(first, shape, context):
+            shape = shape[:-1]
+        if len(shape) < len(context.rows) + 2 or 0 in shape[-2:]:
+            found = list(batch[first].shape[len(context.rows) :])
+            raise DoesNotFitError(f"{first!r} has the shape {found}, which is not an image's.")
+        for name in names:
+            if shape not in (batch[name].shape, batch[name].shape[:-1]):
+                one, other = (list(batch[column].shape[len(context.rows) :]) for column in (first, name))
+                raise DoesNotFitError(f"{first!r} is {one} but {name!r} is {other}; they must be one size.")
+        views = shape[len(context.rows) : -2]
+        is_video = first == "video" or len(context.shapes.get(first, ())) > 3
+        return cls(tuple(names), shape[:-2], (1,) * len(views) if is_video else views, (shape[-2], shape[-1]))
+
+    def has_channels(self, value: Array) -> bool:
+        return value.ndim == len(self.leading) + 3
+
+    def with_channels(self, value: Array) -> Array:
+        return value if self.has_channels(value) else value[..., None]
+
+    def like(self, result: Array, value: Array) -> Array:
+        """Undoes `with_channels(value)` on what was made from it."""
+        return result if self.has_channels(value) else result[..., 0]
+
+    def draws(self, context: Context) -> Draws:
+        return context.draws(self.views)
+
+
+def _has_channels(name: str, shape: tuple[int, ...], context: Context) -> bool:
+    if context.roles[name] != "image":
+        return shape[-1:] == (1,) and len(shape) > len(context.rows) + 2
+    if name in context.shapes:
+        return len(context.shapes[name]) != 2
+    return len(shape) != len(context.rows) + 2

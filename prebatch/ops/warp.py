@@ -1,0 +1,104 @@
+"""Runs neighbouring crops, flips and resizes as one resampling."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from prebatch.errors import UsageError
+from prebatch.ops.base import MAX_SIDE, Array, Batch, Context, DoesNotFitError, as_float
+from prebatch.ops.geometry import Move, RandomBox
+from prebatch.ops.layout import Layout
+from prebatch.ops.resample import resample
+from prebatch.ops.steps import Step
+from prebatch.ops.view import Axis, View
+
+Kernel = Callable[[Any, Array, View, tuple[str, ...]], Array]
+
+_METHOD_OF_ROLE = {"mask": ("nearest",), "depth": ("bilinear",)}
+
+
+def group(steps: Sequence[Step]) -> list[list[Step]]:
+    """Each run of moves, and each other step alone."""
+    groups: list[list[Step]] = []
+    for step in steps:
+        if groups and isinstance(step.op, Move) and isinstance(groups[-1][0].op, Move):
+            groups[-1].append(step)
+        else:
+            groups.append([step])
+    return groups
+
+
+def check_boxes(steps: Sequence[Step]) -> None:
+    """A batch cannot hold boxes of many sizes."""
+    for run in group(steps):
+        for at, step in enumerate(run):
+            if isinstance(step.op, RandomBox) and not any(later.op.fixes_size for later in run[at:]):
+                raise UsageError(
+                    f"Op {step.text!r} makes boxes of many sizes: follow it directly with a resize, "
+                    f"as in '{step.text}|resize(224)'."
+                )
+
+
+def run_group(
+    steps: Sequence[Step], batch: Batch, context: Context, squeezed: bool = False, kernel: Kernel | None = None
+) -> Batch:
+    """`squeezed` says that images are whole photos, whose own size is in `height` and `width`."""
+    if not isinstance(steps[0].op, Move):
+        with steps[0].named():
+            return steps[0].op(batch, steps[0].within(context))
+    with steps[0].named():
+        layout = Layout.of(batch, context)
+    view = _whole(layout)
+    # Unless a crop or a resize ends the run, photos of many shapes could not share a batch.
+    sized = [step.op for step in steps if step.op.fixes_size or getattr(step.op, "resizes", False)]
+    if squeezed and sized and sized[-1].fixes_size and "height" in batch and "width" in batch:
+        view = dataclasses.replace(view, original=_original_size(batch, layout, context))
+    for step in steps:
+        move: Any = step.op
+        with step.named():
+            if move.resizes and view.methods:
+                if view.has_one_size or view.x.mirror is not None:
+                    batch = _render(batch, layout, view, context, kernel)
+                    layout = Layout.of(batch, context)
+                    view = _whole(layout)
+                else:
+                    view = View(view.y.as_if_stored(), view.x.as_if_stored(), view.views)
+            view = move.move(view, step.within(context))
+    with steps[-1].named():
+        return _render(batch, layout, view, context, kernel)
+
+
+def _whole(layout: Layout) -> View:
+    return View(Axis.whole(layout.size[0]), Axis.whole(layout.size[1]), layout.views)
+
+
+def _original_size(batch: Batch, layout: Layout, context: Context) -> tuple[Array, Array]:
+    height, width = (
+        # Padding rows have a size of 0.
+        context.xp.where(batch[name] > 0, batch[name], stored).astype(np.int32)[(..., *[None] * len(layout.views))]
+        for name, stored in zip(("height", "width"), layout.size, strict=True)
+    )
+    return height, width
+
+
+def _render(batch: Batch, layout: Layout, view: View, context: Context, kernel: Kernel | None) -> Batch:
+    if not view.has_one_size:
+        raise DoesNotFitError("the images differ in size here. Crop or resize them to one size first.")
+    if view.methods and max(view.size) > MAX_SIDE:
+        raise DoesNotFitError(f"the result would be {view.y.size}x{view.x.size}; the limit is {MAX_SIDE:,} a side.")
+    xp, added = context.xp, view.views[len(layout.views) :]
+    result = dict(batch)
+    for name in layout.names:
+        role = context.roles[name]
+        methods = view.methods and _METHOD_OF_ROLE.get(role, view.methods)
+        pixels = layout.with_channels(batch[name])[(..., *[None] * len(added), *[slice(None)] * 3)]
+        pixels = (kernel or resample)(xp, pixels, view, methods)
+        if methods and role != "mask" and kernel is None:
+            pixels = as_float(pixels)
+        shape = layout.leading + added + pixels.shape[-3:]
+        if pixels.shape != shape:
+            pixels = xp.broadcast_to(pixels, shape).copy()
+        result[name] = layout.like(pixels, batch[name])
+    return result
