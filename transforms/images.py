@@ -8,12 +8,12 @@ import numpy as np
 import simplejpeg
 from PIL import Image, UnidentifiedImageError
 
+from prebatch.codecs import JPEG_START
 from prebatch.errors import BadRecordError
 
 # 150 megapixels, above any camera's ordinary output; ImageNet's largest photo has about 60.
 MAX_PIXELS = 150_000_000
 
-_JPEG_START = b"\xff\xd8"
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM")
 # libjpeg's warnings that leave the pixels intact.
 _HARMLESS = ("extraneous bytes", "unknown JFIF revision", "Unknown Adobe color transform", "Invalid SOS")
@@ -21,9 +21,30 @@ _HARMLESS = ("extraneous bytes", "unknown JFIF revision", "Unknown Adobe color t
 warnings.filterwarnings("ignore", module=r"PIL\.")  # Damaged EXIF and the like: we use no metadata.
 
 
+class _Decoded:
+    """Stands as the `base` of a plain array, so that the file's bytes travel with its pixels."""
+
+    def __init__(self, pixels: np.ndarray, source: bytes | memoryview) -> None:
+        self.__array_interface__ = pixels.__array_interface__
+        self.pixels = pixels
+        self.source = source
+
+
 def decode_rgb(data: bytes | memoryview) -> np.ndarray:
     """uint8 [H,W,3], as TensorFlow's accurate decode gives it: alpha is dropped, EXIF rotation ignored."""
-    if data[:2] == _JPEG_START:
+    return np.asarray(_Decoded(_decode_rgb(data), data))
+
+
+def source_of(pixels: np.ndarray) -> bytes | memoryview | None:
+    """The file from which `decode_rgb` made this array, or the array that this is a view of."""
+    owner: object = pixels
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    return owner.source if isinstance(owner, _Decoded) else None
+
+
+def _decode_rgb(data: bytes | memoryview) -> np.ndarray:
+    if data[:2] == JPEG_START:
         pixels = _decode_jpeg(data)
         if pixels is not None:
             return pixels

@@ -1,0 +1,140 @@
+"""Encodes the columns that a recipe's `codecs` names. `prebatch.codecs` decodes them."""
+
+import contextlib
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+import numpy as np
+import pyarrow as pa
+import simplejpeg
+
+from prebatch import codecs
+from prebatch.columns import ANY_LENGTH, Column
+from prebatch.errors import BadRecordError, UsageError, unknown
+from transforms import images
+
+_MAX_JPEG_SIDE = 65_500
+
+
+class Encoder(Protocol):
+    def column(self, plain: Column) -> Column:
+        """The column as it is stored. Raises `UsageError` for one that the codec does not suit."""
+
+    def encode(self, value: Any) -> bytes:
+        """One row's frame, from text, bytes, or a NumPy value of the plain column's dtype. Any thread may call it."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Jpeg:
+    quality: int = 90
+    subsampling: int = 420
+
+    def __post_init__(self) -> None:
+        _check_range("jpeg quality", self.quality, 1, 100)
+        if self.subsampling not in (420, 422, 444):
+            raise UsageError(f"jpeg subsampling must be 420, 422 or 444, not {self.subsampling!r}.")
+
+    def column(self, plain: Column) -> Column:
+        # A [H,W] array is most often a mask, whose labels a lossy codec would change without a trace.
+        if plain.dtype != "uint8" or plain.shape[2:] not in ((3,), (1,)):
+            raise UsageError(
+                f"The jpeg codec is lossy and takes uint8 [H,W,3] or [H,W,1] images, not {plain}. Use zstd or lz4."
+            )
+        if not all(0 < side <= _MAX_JPEG_SIDE for side in plain.shape):
+            raise UsageError(f"A JPEG's sides are 1 to {_MAX_JPEG_SIDE:,} pixels, which rules out {plain}. Use zstd.")
+        return dataclasses.replace(plain, codec=codecs.JPEG)
+
+    def encode(self, value: Any) -> bytes:
+        colours, subsampling = ("RGB", str(self.subsampling)) if value.shape[-1] == 3 else ("GRAY", "Gray")
+        return simplejpeg.encode_jpeg(np.ascontiguousarray(value), self.quality, colours, subsampling, fastdct=False)
+
+
+@dataclasses.dataclass(frozen=True)
+class Zstd:
+    level: int = 3
+
+    def __post_init__(self) -> None:
+        _check_range("zstd level", self.level, 1, 22)
+
+    def column(self, plain: Column) -> Column:
+        return dataclasses.replace(plain, codec="zstd")
+
+    def encode(self, value: Any) -> bytes:
+        return _compress(pa.Codec("zstd", self.level), value)
+
+
+@dataclasses.dataclass(frozen=True)
+class Lz4:
+    level: int = 1
+
+    def __post_init__(self) -> None:
+        _check_range("lz4 level", self.level, 1, 12)
+
+    def column(self, plain: Column) -> Column:
+        return dataclasses.replace(plain, codec="lz4")
+
+    def encode(self, value: Any) -> bytes:
+        return _compress(pa.Codec("lz4", self.level), value)
+
+
+@dataclasses.dataclass(frozen=True)
+class Original:
+    """Keeps a photo at its own size: the file's bytes where the reader decodes them alike, or else its pixels."""
+
+    def column(self, plain: Column) -> Column:
+        if plain.dtype != "uint8" or plain.shape[2:] != (3,):
+            raise UsageError(f"The original codec takes photos, uint8 [H,W,3], not {plain}. Use zstd or lz4.")
+        return Column("uint8", (ANY_LENGTH, ANY_LENGTH, 3), codecs.ORIGINAL)
+
+    def encode(self, value: Any) -> bytes:
+        source = images.source_of(value)
+        # Decoding again is what catches a crop, a flip or an edit in place, all of which keep the source.
+        if source is not None and source[:2] == codecs.JPEG_START:
+            with contextlib.suppress(ValueError):
+                if np.array_equal(codecs.decode_original(source), value):
+                    return bytes(source)
+        if source is None or not np.array_equal(images.decode_rgb(source), value):
+            raise UsageError(
+                "The original codec keeps an image file as it is, but this image was changed after decoding, or "
+                'came from no image file. Set preprocess to "" and crop and resize in online; or use the jpeg codec.'
+            )
+        steps = np.diff(value, axis=0, prepend=np.uint8(0))  # Rows differ little from the one above.
+        return codecs.LOSSLESS.pack(codecs.LOSSLESS_TAG, *value.shape[:2]) + Zstd().encode(steps)
+
+
+_ENCODERS: dict[str, Any] = {codecs.JPEG: Jpeg, "zstd": Zstd, "lz4": Lz4, codecs.ORIGINAL: Original}
+
+
+def encoder(setting: str | Mapping[str, Any]) -> Encoder:
+    """Reads one entry of a recipe's `codecs`: a name, or a map of `name` and that codec's options."""
+    options = dict(setting) if isinstance(setting, Mapping) else {"name": setting}
+    name = options.pop("name", None)
+    if not isinstance(name, str):
+        raise UsageError(
+            f"A codec is a name such as jpeg, or a map such as {{name: jpeg, quality: 90}}: not {setting!r}."
+        )
+    kind = _ENCODERS.get(name.lower())
+    if kind is None:
+        raise unknown("codec", name, _ENCODERS)
+    known = [field.name for field in dataclasses.fields(kind)]
+    for option in options:
+        if option not in known:
+            raise unknown(f"{name} option", option, known)
+    return kind(**options)
+
+
+def _compress(codec: pa.Codec, value: Any) -> bytes:
+    if isinstance(value, str):
+        value = value.encode()
+    data = value if isinstance(value, bytes) else np.asarray(value).tobytes()
+    if len(data) > codecs.MAX_ROW_BYTES:
+        raise BadRecordError(
+            f"a value has {len(data):,} bytes, over a codec's limit of {codecs.MAX_ROW_BYTES >> 20} MB"
+        )
+    return codecs.LENGTH.pack(len(data)) + codec.compress(data, asbytes=True)
+
+
+def _check_range(what: str, value: Any, lowest: int, highest: int) -> None:
+    if type(value) is not int or not lowest <= value <= highest:
+        raise UsageError(f"{what} must be a whole number from {lowest} to {highest}, not {value!r}.")
