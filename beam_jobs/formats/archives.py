@@ -1,0 +1,229 @@
+"""Members of tars and zips, read in place. Nothing is extracted, so a member's name is never used as a path."""
+
+import contextlib
+import io
+import posixpath
+import struct
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Iterator
+from typing import IO, Any, NamedTuple
+
+from beam_jobs import inputs
+from beam_jobs.formats.compression import open_stream
+from prebatch import storage
+from prebatch.errors import InputError
+
+_BLOCK = tarfile.BLOCKSIZE
+_TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz")
+_MAX_TAR_HEADER_BYTES = 1 << 20  # Of a long name or a set of PAX attributes.
+_MAX_TAR_PADDING_BYTES = 4 << 20
+_EXTENDED_HEADERS = (b"L", b"K", b"x", b"g", b"X")
+_ZIP_HEADER = struct.Struct("<4s22xHH")
+_ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError, UnicodeDecodeError)
+_REPACK = "Repack the archive with `tar --dereference --hard-dereference`, or unpack it."
+_FETCH_AGAIN = "Fetch the file again."
+
+
+class Member(NamedTuple):
+    """A file in an archive, or one that stands alone."""
+
+    name: str
+    url: str
+    offset: int  # In a compressed tar, this counts inflated bytes.
+    size: int
+    zipped: tuple[int, int, int] | None = None  # The method, stored size and CRC-32.
+
+
+def is_tar(name: str) -> bool:
+    return name.lower().endswith(_TAR_SUFFIXES)
+
+
+def is_zip(name: str) -> bool:
+    return name.lower().endswith(".zip")
+
+
+def entries(url: str) -> Iterator[tuple[str, IO[bytes]]]:
+    """The name and content of each file in a folder, zip or tar, in turn. Hidden files are skipped."""
+    found = storage.stat(url)
+    if found and found.is_folder:
+        for file in inputs.find_files(url):
+            with storage.open_read(file.url) as content:
+                yield inputs.relative(file.url, url), content
+    elif is_zip(url):
+        with _open_zip(url) as archive:
+            for name, info in _zip_files(archive):
+                with archive.open(info) as content:
+                    yield name, content
+    else:
+        with open_seekable(url) as stream:
+            for member in tar_members(stream, url):
+                yield member.name, io.BufferedReader(Section(stream, member, url))
+
+
+def open_seekable(url: str) -> IO[bytes]:
+    """A tar's bytes. Where it is compressed, seeking works forwards only."""
+    if not is_compressed(url):
+        return storage.open_read(url)
+    return _ForwardSeeker(open_stream(url, "gzip"))  # type: ignore[return-value]
+
+
+def is_compressed(url: str) -> bool:
+    return storage.read(url, 0, 3) == b"\x1f\x8b\x08"
+
+
+def tar_members(stream: IO[bytes], label: str) -> Iterator[Member]:
+    """The files of the tar that starts at the stream's position. The caller may read each before going on.
+
+    `TarFile` takes a cut between members, a bad header or a stretch of zeros for the end; here they are errors.
+    """
+    position = stream.tell()
+    extended: dict[bytes, bytes] = {}
+    try:
+        while (block := stream.read(_BLOCK)) != bytes(_BLOCK):
+            header = tarfile.TarInfo.frombuf(block, "utf-8", "replace")
+            size = int(extended.get(b"size", header.size))
+            if size < 0:
+                raise ValueError("a negative size")
+            if header.type in _EXTENDED_HEADERS:
+                extended |= _extended_header(stream, header)
+            else:
+                name = _normal(extended[b"path"].decode(errors="replace") if b"path" in extended else header.name)
+                if not header.isdir() and not inputs.is_hidden(name):
+                    if not header.isreg() or header.type == b"S" or b"GNU.sparse.major" in extended:
+                        raise InputError(f"{label}: {name} is a link or special file. {_REPACK}")
+                    yield Member(name, label, position + _BLOCK, size)
+                extended = {}
+            position += _BLOCK + (0 if header.isdir() else -(-size // _BLOCK) * _BLOCK)
+            stream.seek(position)
+    except (tarfile.HeaderError, ValueError, OverflowError) as error:
+        problem = "is cut short" if len(block) < _BLOCK else f"is damaged or not a tar archive ({error})"
+        raise InputError(f"{label} {problem if position or block else 'is empty'}. {_FETCH_AGAIN}") from None
+    rest = stream.read(_MAX_TAR_PADDING_BYTES)
+    if len(rest) == _MAX_TAR_PADDING_BYTES or rest.strip(b"\0"):
+        raise InputError(f"{label} has zeros in place of a header, as an unfinished download does. {_FETCH_AGAIN}")
+
+
+def _extended_header(stream: IO[bytes], header: tarfile.TarInfo) -> dict[bytes, bytes]:
+    """What a GNU long name or a PAX header says about the next member."""
+    if header.size > _MAX_TAR_HEADER_BYTES:
+        raise ValueError("a header claims over 1 MB")
+    data, fields = stream.read(header.size), {}
+    if header.type == tarfile.GNUTYPE_LONGNAME:
+        return {b"path": data.rstrip(b"\0")}
+    start = 0
+    while header.type == tarfile.XHDTYPE and (space := data.find(b" ", start)) > 0:  # "LENGTH KEY=VALUE\n"
+        end = max(start + int(data[start:space]), space + 1)
+        key, _, value = data[space + 1 : end - 1].partition(b"=")
+        fields[key], start = value, end
+    return fields
+
+
+def zip_members(url: str) -> Iterator[Member]:
+    with _open_zip(url) as archive:
+        for name, info in _zip_files(archive):
+            if info.flag_bits & 1 or info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                raise InputError(f"{url}: {name} is encrypted or not compressed with Deflate. Unpack the zip first.")
+            yield Member(
+                name, url, info.header_offset, info.file_size, (info.compress_type, info.compress_size, info.CRC)
+            )
+
+
+def read_member(stream: IO[bytes], member: Member) -> bytes:
+    """The content of a member of the open file. The caller must have checked that its size is bearable."""
+    stream.seek(member.offset)
+    data = _unzip(stream, member, *member.zipped) if member.zipped else stream.read(member.size)
+    if len(data) != member.size:
+        raise InputError(f"{member.url} is cut short in {member.name}. {_FETCH_AGAIN}")
+    return data
+
+
+class Section(io.RawIOBase):
+    """One member of an open tar, as a file of its own."""
+
+    def __init__(self, stream: IO[bytes], member: Member, label: str) -> None:
+        self._stream, self._member, self._label, self._position = stream, member, label, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, position: int, whence: int = io.SEEK_SET) -> int:
+        self._position = position + (0, self._position, self._member.size)[whence]
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        left = max(self._member.size - self._position, 0)
+        size = left if size < 0 else min(size, left)
+        if not size:
+            return b""
+        self._stream.seek(self._member.offset + self._position)
+        data = self._stream.read(size)
+        if len(data) < size:
+            raise InputError(f"{self._label} is cut short in {self._member.name}. {_FETCH_AGAIN}")
+        self._position += size
+        return data
+
+    def readinto(self, buffer: Any) -> int:
+        data = self.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+
+class _ForwardSeeker(contextlib.AbstractContextManager["_ForwardSeeker"]):
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream, self._position = stream, 0
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, position: int) -> None:
+        if position < self._position:
+            raise ValueError("members overlap")
+        while self._position < position and self.read(min(position - self._position, 1 << 20)):
+            pass
+
+    def read(self, size: int) -> bytes:
+        data = self._stream.read(size)
+        self._position += len(data)
+        return data
+
+    def __exit__(self, *_: object) -> None:
+        self._stream.close()
+
+
+def _normal(name: str) -> str:
+    return posixpath.normpath("/" + name.replace("\\", "/")).lstrip("/")
+
+
+@contextlib.contextmanager
+def _open_zip(url: str) -> Iterator[zipfile.ZipFile]:
+    try:
+        with storage.open_read(url) as file, zipfile.ZipFile(file) as archive:
+            yield archive
+    except _ZIP_ERRORS as error:
+        raise InputError(f"{url} is cut short, damaged or not a zip archive ({error}). {_FETCH_AGAIN}") from None
+
+
+def _zip_files(archive: zipfile.ZipFile) -> Iterator[tuple[str, zipfile.ZipInfo]]:
+    named = ((_normal(info.filename), info) for info in archive.infolist() if not info.is_dir())
+    return ((name, info) for name, info in named if not inputs.is_hidden(name))
+
+
+def _unzip(stream: IO[bytes], member: Member, method: int, stored_size: int, crc: int) -> bytes:
+    """Reads one member by its offset: opening a `ZipFile` would parse millions of entries in every worker."""
+    try:
+        _, name_bytes, extra_bytes = _ZIP_HEADER.unpack(stream.read(_ZIP_HEADER.size))
+        data = stream.read(name_bytes + extra_bytes + min(stored_size, 2 * member.size + 64))[
+            name_bytes + extra_bytes :
+        ]
+        if method == zipfile.ZIP_DEFLATED:
+            data = zlib.decompressobj(-zlib.MAX_WBITS).decompress(data, member.size + 1)
+        if zlib.crc32(data) == crc:
+            return data
+    except (struct.error, zlib.error):
+        pass
+    raise InputError(f"{member.url} is damaged in {member.name}. {_FETCH_AGAIN}")
