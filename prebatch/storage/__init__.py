@@ -4,12 +4,16 @@ import fnmatch
 import os
 import posixpath
 import re
+from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
 
 from prebatch.errors import UsageError
+from prebatch.storage import session
 from prebatch.storage.base import Backend, FileInfo
 from prebatch.storage.local import LocalFiles
+
+T = TypeVar("T")
 
 _WILDCARD = re.compile(r"[*?\[]")
 
@@ -17,7 +21,20 @@ _WILDCARD = re.compile(r"[*?\[]")
 def _backend(url: str) -> Backend:
     if is_local(url):
         return LocalFiles()
-    raise UsageError(f"Cannot open {url}: only local paths are supported.")
+    scheme = url.partition("://")[0]  # Each store's library is imported only when it is used.
+    if scheme == "gs":
+        from prebatch.storage.gcs import GcsFiles
+
+        return GcsFiles()
+    if scheme == "s3":
+        from prebatch.storage.s3 import S3Files
+
+        return S3Files()
+    if scheme in ("http", "https"):
+        from prebatch.storage.http import HttpFiles
+
+        return HttpFiles()
+    raise UsageError(f"Cannot open {url}: a URL must start with gs://, s3://, http:// or https://.")
 
 
 def is_local(url: str) -> bool:
@@ -73,6 +90,11 @@ def _matches(names: list[str], wanted: list[str]) -> bool:
 def read(url: str, offset: int = 0, length: int | None = None) -> bytes:
     """Reads one byte range in one request. The result is short where the file ends first."""
     return _backend(url).read(url, offset, length)
+
+
+def checked(url: str, read_and_check: Callable[[], T]) -> T:
+    """Repeats a read from a store that raises `CorruptDataError`, since the damage may be the network's."""
+    return read_and_check() if is_local(url) else session.current().reread(read_and_check)
 
 
 def open_read(url: str) -> BinaryIO:
