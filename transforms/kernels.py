@@ -1,25 +1,67 @@
-"""Resampling of one image during a build: the rules of `prebatch.ops`, as fast as OpenCV allows."""
+"""Resampling of one image during a build, by the rules of `prebatch.ops`.
 
+Each axis is a product with a sparse matrix of that axis's taps. This is faster than OpenCV's
+INTER_AREA, is right when an axis grows, and computes only the pixels that a following crop keeps.
+The loops in SciPy, NumPy and OpenCV all release the GIL.
+"""
+
+import functools
 from typing import Any
 
 import cv2
 import numpy as np
+from scipy import sparse
 
 from prebatch.ops.resample import resample
-from prebatch.ops.view import View
+from prebatch.ops.taps import taps_for
+from prebatch.ops.view import Axis, View
+
+# Values converted to float at a time: they stay in cache, and a huge photo needs no huge copy.
+_STRIP_VALUES = 500_000
 
 
 def resample_stored(xp: Any, pixels: np.ndarray, view: View, methods: tuple[str, ...]) -> np.ndarray:
     """[H,W,C] to [h,w,C] of the same dtype; integers are rounded."""
-    y, x = view.y, view.x
-    shrinks = y.scaled <= y.length and x.scaled <= x.length
-    if methods == ("area",) and shrinks and pixels.dtype == np.uint8 and pixels.ndim == 3 and pixels.shape[2] <= 4:
-        cv2.setNumThreads(0)
-        window = pixels[y.start : y.start + y.length, x.start : x.start + x.length]
-        result = cv2.resize(window, (x.scaled, y.scaled), interpolation=cv2.INTER_AREA)
-        return result.reshape(y.scaled, x.scaled, -1)[y.offset : y.offset + y.size, x.offset : x.offset + x.size]
-    result = resample(np, pixels, view, methods)
-    if result.dtype != pixels.dtype and pixels.dtype.kind in "iu":
-        limits = np.iinfo(pixels.dtype)
-        result = np.rint(result).clip(limits.min, limits.max)
+    is_photo = pixels.dtype == np.uint8 and pixels.ndim == 3 and pixels.shape[2] <= 4
+    # Bicubic weights can be negative, and so can their result, which the photo path does not clip.
+    if is_photo and methods and methods[0] not in ("nearest", "bicubic"):
+        return _resample_photo(pixels, view, methods[0])
+    result = resample(xp, pixels, view, methods)
+    if result.dtype != pixels.dtype and pixels.dtype.kind != "f":
+        result = np.rint(result)
+        if pixels.dtype.kind != "b":
+            result = result.clip(np.iinfo(pixels.dtype).min, np.iinfo(pixels.dtype).max)
     return result.astype(pixels.dtype, copy=False)
+
+
+def _resample_photo(pixels: np.ndarray, view: View, method: str) -> np.ndarray:
+    cv2.setNumThreads(0)  # The build already runs a worker on every core.
+    (height, width), channels = view.size, pixels.shape[2]
+    [(_, columns, across)] = _matrices(view.x, method, width)
+    pixels = pixels[:, columns]
+    values_per_row = pixels[0].size * max(1, view.y.length / view.y.scaled)
+    # A power of two, so that photos of one height share their matrices.
+    strip_rows = 1 << max(1, int(_STRIP_VALUES / values_per_row)).bit_length() - 1
+    result = np.empty((height, width, channels), np.uint8)
+    for out, rows, down in _matrices(view.y, method, strip_rows):
+        strip = pixels[rows].astype(np.float32)
+        strip = down @ strip.reshape(len(strip), -1)
+        # Transposed, a column of pixels is contiguous, which is what the product is fast on.
+        strip = cv2.transpose(strip.reshape(len(strip), -1, channels))
+        strip = cv2.convertScaleAbs(across @ strip.reshape(len(strip), -1))
+        cv2.transpose(strip.reshape(width, -1, channels), result[out])
+    return result
+
+
+@functools.lru_cache(maxsize=4096)
+def _matrices(axis: Axis, method: str, step: int) -> list[tuple[slice, slice, Any]]:
+    """For each `step` output pixels: which they are, the stored pixels that they need, and the weights."""
+    taps, parts = taps_for(np, axis, (method,)), []
+    for start in range(0, axis.size, step):
+        index, weight = (table[start : start + step] for table in taps)
+        used = weight > 0
+        index, ends = index[used], np.cumsum([0, *used.sum(axis=1).tolist()], dtype=np.int32)
+        low, high = int(index.min()), int(index.max()) + 1
+        matrix = sparse.csr_array((weight[used], index - low, ends), shape=(len(weight), high - low))
+        parts.append((slice(start, start + step), slice(low, high), matrix))
+    return parts

@@ -38,13 +38,23 @@ class Context:
     index: Array = 0
     position: int = 0
     part: int = 0
+    # The caller's arrays, if known.
+    given: tuple[Array, ...] | None = None
+
+    def may_overwrite(self, value: Array) -> bool:
+        """Whether an earlier op made these floats, so that NumPy can spare itself another copy."""
+        if self.given is None or not isinstance(value, np.ndarray) or value.dtype != np.float32:
+            return False
+        others = [other for other in self.given if isinstance(other, np.ndarray)]
+        # An object array hides the memory that it refers to, but its images are copied when they are stacked.
+        return value.flags.writeable and not any(np.may_share_memory(value, other) for other in others)
 
     def draws(self, views: tuple[int, ...] = ()) -> Draws:
         """This op's random numbers, shaped [*rows, *views]."""
         return Draws.start(self.xp, self.seed, self.epoch, self.index, self.position, self.part, views)
 
     def per_row(self, value: np.ndarray) -> Array:
-        """A constant for every row, made from the index so that it is sharded as the batch is."""
+        """A constant for every row, made from the index so that explicit sharding carries over."""
         zeros = self.xp.zeros_like(self.index, value.dtype)
         return zeros[(..., *[None] * value.ndim)] + value
 
@@ -59,7 +69,7 @@ class Context:
 
 
 class Op:
-    """A function from batch to batch. It returns a new dict and writes to no array that it was given."""
+    """A function from batch to batch. It returns a new dict and never writes to the caller's arrays."""
 
     # Works on strings or ragged data, so only NumPy can run it.
     host_only = False

@@ -36,9 +36,10 @@ class ValueRange(PixelOp):
     rescales = True
 
     def pixels(self, x: Array, name: str, layout: Layout, context: Context) -> Array:
-        x = as_float(x / np.float32(255))
-        x *= np.float32(self.high - self.low)
-        x += np.float32(self.low)
+        divisor = np.float32(255 / (self.high - self.low))
+        x = np.divide(x, divisor, out=x) if context.may_overwrite(x) else as_float(x / divisor)
+        if self.low:
+            x += np.float32(self.low)
         return x
 
 
@@ -48,7 +49,7 @@ class UnitRange(PixelOp):
     rescales = True
 
     def pixels(self, x: Array, name: str, layout: Layout, context: Context) -> Array:
-        return as_float(x) if x.dtype.kind == "f" else as_float(x * np.float32(1 / 255))
+        return as_float(x * np.float32(1 / 255) if x.dtype.kind in "iu" else x)
 
 
 class Standardize(PixelOp):
@@ -80,7 +81,8 @@ class Normalize(PixelOp):
             raise UsageError(f"{name!r} has {x.shape[-1]} channels, but its statistics have {len(mean)}.")
         # Spread over the width, because NumPy is slow over a last axis of 3. A constant channel becomes 0.
         row = (x.shape[-2], 1)
-        x = as_float(x - np.tile(mean, row))
+        mean = np.tile(mean, row)
+        x = np.subtract(x, mean, out=x) if context.may_overwrite(x) else as_float(x - mean)
         x /= np.tile(np.where(deviation > 0, deviation, np.float32(1)), row)
         return x
 

@@ -6,27 +6,26 @@ from collections.abc import Sequence
 import numpy as np
 
 from prebatch.ops.base import Batch, Context, DoesNotFitError, is_numeric
+from prebatch.ops.geometry import FiveCrops, FixedCrop, RandomCrop
 from prebatch.ops.layout import ROLES
 from prebatch.ops.steps import Step
 from prebatch.ops.warp import run_group
 
-# Stands in for a padding row's image when the batch has no real one.
-_BLANK_SIDE = 8
+
+def own_size_columns(batch: Batch, context: Context) -> list[str]:
+    return [name for name in context.columns(batch, *ROLES) if not is_numeric(batch[name])]
 
 
 def run_per_image(steps: Sequence[Step], batch: Batch, context: Context, stack: bool) -> Batch:
     """Images, masks and depth stay object arrays, unless `stack` says that their sizes now agree."""
-    ragged = [name for name in context.columns(batch, *ROLES) if not is_numeric(batch[name])]
+    ragged = own_size_columns(batch, context)
     index, epoch = (np.broadcast_to(counter, context.rows) for counter in (context.index, context.epoch))
     result: Batch = {}
     for at in np.ndindex(context.rows):
         row = (*at, None)
         example = {name: value[row] for name, value in batch.items()}
-        is_padding = index[at] < 0
-        for name in ragged:
-            image = batch[name][at]
-            example[name] = (_blank(image, name, steps, context) if is_padding else image)[None]
-        alone = dataclasses.replace(context, rows=(1,), index=index[row], epoch=epoch[row])
+        example |= {name: batch[name][at][None] for name in ragged}
+        alone = dataclasses.replace(context, rows=(1,), index=index[row], epoch=epoch[row], given=None)
         try:
             example = run_group(steps, example, alone)
         except DoesNotFitError as error:
@@ -40,16 +39,17 @@ def run_per_image(steps: Sequence[Step], batch: Batch, context: Context, stack: 
     return result
 
 
-def _blank(image: object, name: str, steps: Sequence[Step], context: Context) -> np.ndarray:
-    """Zeros for a padding row, large enough for any crop among the steps."""
-    side = _BLANK_SIDE
-    for step in steps:
-        size, corner = getattr(step.op, "size", ()), getattr(step.op, "corner", None) or (0,)
-        side = max(side, int(np.max(size, initial=0)) + max(corner))
-    if isinstance(image, np.ndarray) and image.size and side == _BLANK_SIDE:
-        return image
-    stored = context.shapes.get(name, (-1, -1, 3))
-    if isinstance(image, np.ndarray) and image.size:
-        frames = (1,) if "video" not in context.shapes and image.ndim > len(stored) - (name == "video") * 0 else ()
-        return np.zeros((*frames, side, side, *image.shape[len(frames) + 2 :]), image.dtype)
-    return np.zeros([side if size < 0 else size for size in stored], getattr(image, "dtype", np.uint8))
+def fill_padding(steps: Sequence[Step], batch: Batch, context: Context) -> Batch:
+    """Gives padding rows, whose images are empty, black ones that every crop among the steps fits in."""
+    padding = np.argwhere(np.asarray(context.index) < 0)
+    crops = [step.op for step in steps if isinstance(step.op, FixedCrop | RandomCrop | FiveCrops)]
+    reaches = [np.add(crop.size, getattr(crop, "corner", None) or 0) for crop in crops]
+    size = np.max([(1, 1), *reaches], axis=0)
+    result = dict(batch)
+    for name in own_size_columns(batch, context) if len(padding) else ():
+        dtype = getattr(batch[name].flat[0], "dtype", np.uint8)
+        blank = np.zeros((*size, *context.shapes.get(name, (-1, -1, 3))[2:]), dtype)
+        result[name] = batch[name].copy()
+        for at in padding:
+            result[name][tuple(at)] = blank
+    return result

@@ -24,19 +24,24 @@ def resample(xp: Any, pixels: Array, view: View, methods: tuple[str, ...]) -> Ar
     else:
         result = _along(xp, _along(xp, pixels, down, -3), across, -2)
     if methods == ("area",) and pixels.dtype == np.uint8:  # Weights can sum to a hair over 1.
-        return result.clip(0, 255, out=result if xp is np else None)
+        return result.clip(0, 255, out=result) if xp is np else result.clip(0, 255)
     return result
 
 
-def _blend(take: Callable[[int], Array], weight: Callable[[int], Array], count: int) -> Array:
-    """Sums differences from the first tap, which keeps flat regions exact."""
+def _blend(take: Callable[[int], Array], weight: Callable[[int], Array], count: int, out: Array = None) -> Array:
+    """Sums differences from the first tap, which keeps flat regions exact. `out` is for NumPy only."""
     result = first = as_float(take(0))
     for tap in range(1, count):
         change = as_float(take(tap))
         change -= first
         change *= weight(tap)
-        change += result
-        result = change
+        if out is not None:
+            result = np.add(result, change, out=out)
+        else:
+            change += result
+            result = change
+    if out is not None and count == 1:
+        out[...] = result
     return result
 
 
@@ -56,6 +61,7 @@ def _along(xp: Any, pixels: Array, taps: Taps, axis: int) -> Array:
 
 def _image_by_image(pixels: np.ndarray, down: Taps, across: Taps) -> np.ndarray:
     """The same as `_along` twice, but one image's temporaries stay in the processor's cache."""
+    down, across = _without_idle_taps(down), _without_idle_taps(across)
     tables = [table for table in (*down, *across) if table is not None]
     leading = np.broadcast_shapes(pixels.shape[:-3], *(table.shape[:-2] for table in tables))
     height, width, channels = down.index.shape[-2], across.index.shape[-2], pixels.shape[-1]
@@ -66,23 +72,71 @@ def _image_by_image(pixels: np.ndarray, down: Taps, across: Taps) -> np.ndarray:
         Taps(*(None if table is None else np.broadcast_to(table, leading + table.shape[-2:]) for table in taps))
         for taps in (down, across)
     )
+    scratch = _Scratch()
     for at in np.ndindex(leading):
         rows, columns = down.index[at], across.index[at]
-        left = columns.min()
-        window = pixels[at][:, left : columns.max() + 1]
         if down.weight is None:
-            window[rows[:, 0]].take(columns[:, 0] - left, axis=1, out=result[at], mode="clip")
+            _select(pixels[at], rows[:, 0], columns[:, 0], result[at])
         else:
-            result[at] = _interpolate(window, Taps(rows, down.weight[at]), Taps(columns - left, across.weight[at]))
+            taps = Taps(rows, down.weight[at]), Taps(columns, across.weight[at])
+            _interpolate(pixels[at], *taps, result[at], scratch)
     return result
 
 
-def _interpolate(image: np.ndarray, down: Taps, across: Taps) -> np.ndarray:
-    channels = image.shape[-1]
-    image = image.reshape(len(image), -1)
-    tall = _blend(lambda tap: image[down.index[:, tap]], lambda tap: down.weight[:, tap, None], down.index.shape[1])
-    # Channels are folded into the row, because NumPy is slow over a last axis of 3.
-    index = (across.index.T[:, :, None] * channels + np.arange(channels)).reshape(across.index.shape[1], -1)
-    weight = np.repeat(across.weight.T, channels, axis=1)
-    result = _blend(lambda tap: tall.take(index[tap], axis=1, mode="clip"), lambda tap: weight[tap], len(index))
-    return result.reshape(len(result), -1, channels)
+def _without_idle_taps(taps: Taps) -> Taps:
+    """Taps are counted for the worst case that a compiler must allow for; NumPy can see the weights."""
+    if taps.weight is None:
+        return taps
+    used = np.flatnonzero(taps.weight.reshape(-1, taps.weight.shape[-1]).any(axis=0))
+    return Taps(taps.index[..., used], taps.weight[..., used])
+
+
+def _flat(columns: np.ndarray, channels: int) -> np.ndarray:
+    """Indexes a row whose channels are folded into it, because NumPy is slow over a last axis of 3."""
+    return (columns[..., None] * channels + np.arange(channels)).reshape(*columns.shape[:-1], -1)
+
+
+def _select(image: np.ndarray, rows: np.ndarray, columns: np.ndarray, out: np.ndarray) -> None:
+    if (np.diff(columns) == 1).all():
+        out[...] = image[rows, columns[0] : columns[-1] + 1]
+    else:
+        flat = image[rows].reshape(len(rows), -1)
+        flat.take(_flat(columns, image.shape[-1]), 1, out.reshape(len(rows), -1), "clip")
+
+
+class _Scratch:
+    """Buffers that one image after another reuses: fresh pages would cost more than the arithmetic."""
+
+    def __init__(self) -> None:
+        self._buffers: dict[str, np.ndarray] = {}
+
+    def get(self, name: str, shape: tuple[int, int], dtype: Any = np.float32) -> np.ndarray:
+        size = shape[0] * shape[1] * np.dtype(dtype).itemsize
+        if name not in self._buffers or len(self._buffers[name]) < size:
+            self._buffers[name] = np.empty(size, np.uint8)
+        return np.ndarray(shape, dtype, self._buffers[name])
+
+    def blend(self, x: np.ndarray, axis: int, index: np.ndarray, weight: np.ndarray, out: np.ndarray) -> None:
+        def take(tap: int) -> np.ndarray:
+            taken = self.get("other" if tap else "first", out.shape)
+            if x.dtype == np.float32:
+                return x.take(index[tap], axis, taken, "clip")
+            taken[...] = x.take(index[tap], axis, self.get("stored", out.shape, x.dtype), "clip")
+            return taken
+
+        _blend(take, weight.__getitem__, len(index), out)
+
+
+def _interpolate(image: np.ndarray, down: Taps, across: Taps, out: np.ndarray, scratch: _Scratch) -> None:
+    """Picking columns costs far more than picking rows, so it happens on whichever side has fewer rows."""
+    channels, top, bottom = image.shape[-1], down.index.min(), down.index.max() + 1
+    image, out = image[top:bottom].reshape(bottom - top, -1), out.reshape(len(out), -1)
+    vertical = 0, down.index.T - top, down.weight.T[..., None]
+    horizontal = 1, _flat(across.index.T, channels), np.repeat(across.weight.T, channels, axis=1)
+    if len(image) <= len(out):
+        first, second, shape = horizontal, vertical, (len(image), out.shape[1])
+    else:
+        first, second, shape = vertical, horizontal, (len(out), image.shape[1])
+    halfway = scratch.get("halfway", shape)
+    scratch.blend(image, *first, halfway)
+    scratch.blend(halfway, *second, out)

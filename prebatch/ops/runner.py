@@ -3,17 +3,16 @@
 import dataclasses
 import math
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from prebatch.columns import ANY_LENGTH
 from prebatch.errors import UsageError
-from prebatch.ops.base import Array, Batch, Context, is_numeric
+from prebatch.ops.base import Array, Batch, Context, Op, is_numeric
 from prebatch.ops.geometry import Flip
-from prebatch.ops.layout import ROLES
-from prebatch.ops.own_size import run_per_image
+from prebatch.ops.own_size import fill_padding, own_size_columns, run_per_image
 from prebatch.ops.steps import Step
 from prebatch.ops.warp import group, run_group
 
@@ -42,16 +41,15 @@ class Online:
     def host(self, batch: Mapping[str, Array]) -> Batch:
         """Runs the ops that need strings or images of many sizes, and keeps what a device can hold."""
         result = self._run(batch, 0, self._host_until)
-        for name in self._settings.columns(result, *ROLES):
-            if not is_numeric(result[name]):
-                raise UsageError(f"{name!r} is kept at its own size. Add an op that crops or resizes it to one.")
+        for name in own_size_columns(result, self._settings):
+            raise UsageError(f"{name!r} is kept at its own size. Add an op that crops or resizes it to one size.")
         return {name: value for name, value in result.items() if is_numeric(value)}
 
     def device(self, batch: Mapping[str, Array]) -> Batch:
         """Runs the rest, on what `host` returned. It can be jitted."""
         return self._run(batch, self._host_until, len(self._groups))
 
-    def _through_first(self, test: Any) -> int:
+    def _through_first(self, test: Callable[[Op], bool]) -> int:
         """How many groups there are up to and including the first with such an op."""
         found = (at + 1 for at, run in enumerate(self._groups) if any(test(step.op) for step in run))
         return next(found, len(self._groups))
@@ -62,13 +60,15 @@ class Online:
         batch = dict(given)
         if start == stop:
             return batch
-        context = self._context(batch)
+        context = dataclasses.replace(self._context(batch), given=tuple(batch.values()))
+        if own_size_columns(batch, context):
+            leading = [step for run in self._groups[: self._own_size_until] for step in run]
+            batch = fill_padding(leading, batch, context)
         for at in range(start, stop):
             run = self._groups[at]
             if run[0].op.host_only and context.xp is not np:
                 raise UsageError(f"Op {run[0].text!r} runs only on the host: call .host first, and jit .device.")
-            own_size = any(not is_numeric(batch[name]) for name in context.columns(batch, *ROLES))
-            if own_size and not run[0].op.host_only:
+            if own_size_columns(batch, context) and not run[0].op.host_only:
                 batch = run_per_image(run, batch, context, stack=any(step.op.fixes_size for step in run))
             else:
                 batch = run_group(run, batch, context, squeezed=at < self._squeezed_until)

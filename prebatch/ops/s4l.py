@@ -22,7 +22,9 @@ def plain_preprocess() -> list[Op]:
 
 
 def value_range(lo: Any = -1, hi: Any = 1) -> Op:
-    return ValueRange(number("lo", lo), number("hi", hi))
+    if abs(number("lo", lo) - number("hi", hi)) < 1e-30:
+        raise UsageError("lo and hi must differ.")
+    return ValueRange(lo, hi)
 
 
 def resize(size: Any, width: Any = None, option: Any = None, *, method: Any = "legacy_bilinear") -> Op:

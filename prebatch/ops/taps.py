@@ -34,7 +34,7 @@ def taps_for(xp: Any, axis: Axis, methods: tuple[str, ...], pick: Array = None) 
         out = xp.where(axis.flip, axis.size - 1 - out, out)
     out = out + axis.offset
     if not methods:
-        return Taps(out + axis.start)
+        return Taps(out + axis.start) if axis.pitch is None else _nearest(xp, axis, out, "nearest")
     options = [_taps(xp, axis, out, method) for method in methods]
     if len(options) == 1:
         return options[0]

@@ -51,9 +51,8 @@ def run_group(
     with steps[0].named():
         layout = Layout.of(batch, context)
     view = _whole(layout)
-    # Unless a crop or a resize ends the run, photos of many shapes could not share a batch.
-    sized = [step.op for step in steps if step.op.fixes_size or getattr(step.op, "resizes", False)]
-    if squeezed and sized and sized[-1].fixes_size and "height" in batch and "width" in batch:
+    # Without a crop or a resize to one size, photos of many shapes could not share a batch.
+    if squeezed and any(step.op.fixes_size for step in steps) and "height" in batch and "width" in batch:
         view = dataclasses.replace(view, original=_original_size(batch, layout, context))
     for step in steps:
         move: Any = step.op
