@@ -17,7 +17,7 @@ _DRAWS_PER_TOKEN = 5
 
 
 def uniform(seeds: np.ndarray, counters: np.ndarray) -> np.ndarray:
-    return (draw(seeds, counters) >> 11) * 2.0**-53
+    return (draw(0, seeds + counters.astype(np.uint64)) >> 11) * 2.0**-53
 
 
 def distort(tokens: pa.Array, counts: np.ndarray, probability: float, seeds: np.ndarray) -> pa.Array:

@@ -14,6 +14,7 @@ from prebatch.ops.text_hash import Array
 
 ATTRIBUTE = "text_features"  # The manifest attribute that holds the settings.
 CODES = "projection_codes"
+COLUMNS = ("token_ids", "token_len", CODES, "seq_length")
 
 # Lowest and highest values. The widths leave room far above any published model's.
 _RANGES = {
@@ -62,6 +63,11 @@ class TextFeatures:
         return self.random_window or (self.projection and self.distortion_probability > 0)
 
     @property
+    def names(self) -> tuple[str, ...]:
+        """The keys of what `columns` gives."""
+        return COLUMNS[:2] * self.bytes + COLUMNS[2:] * self.projection
+
+    @property
     def _tags(self) -> int:
         return self.add_bos_tag + self.add_eos_tag
 
@@ -102,7 +108,7 @@ class TextFeatures:
         """float32 [..., max_seq_len, feature_size], from codes [..., max_seq_len, 4] and their lengths."""
         features = text_hash.features_of(xp, codes, self.feature_size)
         if not self.word_novelty_bits and not self.doc_size_levels:
-            return features.astype(xp.float32)
+            return features
         place = np.arange(codes.shape[-2], dtype=np.int32)
         last = [features[..., -1]]
         if self.word_novelty_bits:

@@ -4,6 +4,7 @@ The host hashes each token to 128 bits, its code. Every feature follows from the
 run on a device. JAX has no 64-bit integers by default, so that half works on pairs of 32-bit ones.
 """
 
+import itertools
 from typing import Any
 
 import numpy as np
@@ -57,17 +58,31 @@ def _signed(words: np.ndarray) -> np.ndarray:
 
 
 def features_of(xp: Any, codes: Array, size: int) -> Array:
-    """int8 [..., size] of -1, 0 and 1, from codes [..., 4]. A code of zeros, which is padding, gives zeros."""
-    p, q = (codes[..., 0], codes[..., 1]), (codes[..., 2], codes[..., 3])
-    halves = [*p, *q]
-    while 16 * len(halves) < size:
-        t = _times(_shifted(p), _A)
-        p, q = _times(_shifted(_times((q[0] ^ t[0], q[1] ^ t[1]), _B)), _B), _shifted(t)
-        halves += [*p, *q]
-    octets = xp.stack(halves[: -(-size // 16)], axis=-1).view(xp.uint8)
-    pairs = [((octets >> bit) & 1) - ((octets >> bit + 1) & 1) for bit in range(0, 8, 2)]
-    features = xp.stack(pairs, axis=-1).view(xp.int8)
-    return features.reshape(*codes.shape[:-1], 4 * octets.shape[-1])[..., :size]
+    """float32 [..., size] of -1, 0 and 1, from codes [..., 4]. A code of zeros, which is padding, gives zeros."""
+    state, count = tuple(codes[..., word] for word in range(CODE_WORDS)), -(-size // 64)
+    if xp is np:
+        states = itertools.accumulate(range(count - 1), lambda last, _: _next(last), initial=state)
+        octets = np.stack([half for pair in states for half in pair], axis=-1).view(np.uint8)
+        features = np.take(_ternary(np, np.arange(256, dtype=np.uint8)), octets, axis=0, mode="clip")
+    else:
+        from jax import lax
+
+        # Unrolled, this loop takes XLA minutes to compile.
+        _, pairs = lax.scan(lambda last, _: (_next(last), xp.stack(last, axis=-1)), state, length=count)
+        features = _ternary(xp, xp.moveaxis(pairs, 0, -2).view(xp.uint8))
+    return features.reshape(*codes.shape[:-1], 64 * count)[..., :size]
+
+
+def _ternary(xp: Any, octets: Array) -> Array:
+    """Four features from each byte: two bits, lowest first, give 0, 1, -1 or 0."""
+    pairs = octets[..., None] >> np.arange(0, 8, 2, dtype=np.uint8)
+    return (pairs & 1).astype(xp.float32) - ((pairs >> 1) & 1).astype(xp.float32)
+
+
+def _next(state: tuple[Array, ...]) -> tuple[Array, ...]:
+    """The hash's next two words."""
+    t = _times(_shifted((state[0], state[1])), _A)
+    return *_times(_shifted(_times((state[2] ^ t[0], state[3] ^ t[1]), _B)), _B), *_shifted(t)
 
 
 def _shifted(word: _Word) -> _Word:
