@@ -177,6 +177,13 @@ def test_roles_not_dtypes_pick_the_interpolation():
     assert result["other"] is ids
 
 
+def test_columns_that_only_share_a_name_with_pixels_are_left_alone():
+    batch = photos() | {"depth": np.arange(12.0)}
+    assert run("resize(8)", batch)["depth"] is batch["depth"]
+    paths = indexed(image=own_size("a.jpg", "b.jpg"), label=np.arange(2))
+    assert make("copy_label", paths).host(paths).keys() == {"label", "copy_label", "_index"}
+
+
 def test_normalize():
     batch = photos()
     attributes = {"statistics": {"image": {"mean": [100, 120, 140], "std": [50, 60, 0]}}}

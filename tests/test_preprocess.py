@@ -73,6 +73,10 @@ def test_it_records_the_first_size_and_keeps_every_column():
     assert preprocess("plain_preprocess")(example).keys() == example.keys()
 
 
+def test_a_depth_that_is_one_number_is_left_alone():
+    assert preprocess("resize(2)")({"image": noise(4, 4, 3), "depth": 2.5})["depth"] == 2.5
+
+
 def test_sixteen_bit_images_keep_their_type():
     result = preprocess("resize(1, method=area)")({"image": np.uint16([[60_000, 60_003], [60_000, 60_000]])})
     np.testing.assert_array_equal(result["image"], np.uint16([[60_001]]), strict=True)

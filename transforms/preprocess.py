@@ -69,7 +69,8 @@ class Preprocess:
             result.setdefault("width", np.int32(size[1]))
             for name in context.columns(result, *ROLES):
                 # A crop would otherwise keep the whole decoded photo alive.
-                result[name] = np.ascontiguousarray(result[name])
+                if np.ndim(result[name]):
+                    result[name] = np.ascontiguousarray(result[name])
         return result
 
 
@@ -104,7 +105,7 @@ def _storable(steps: list[Step]) -> list[Step]:
 
 def _require_arrays(example: Batch, context: Context, step: Step) -> None:
     for name in context.columns(example, *ROLES):
-        if not isinstance(example[name], np.ndarray):
+        if not isinstance(example[name], np.ndarray | np.generic | int | float):
             raise UsageError(
                 f"Op {step.text!r} needs {name!r} as an array of pixels, not {type(example[name]).__name__}. "
                 "Have the source decode it."

@@ -39,7 +39,7 @@ class Draws:
     def start(
         cls, xp: Any, seed: int, epoch: Array, index: Array, position: int, part: int, views: tuple[int, ...]
     ) -> "Draws":
-        state = np.uint32(0)
+        state: Array = np.uint32(0)
         for word in (seed & 0xFFFFFFFF, (seed >> 32) & 0xFFFFFFFF):
             state = fold(np, state, np.uint32(word))
         for counter in (epoch, index, position):

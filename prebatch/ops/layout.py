@@ -2,6 +2,8 @@
 
 import dataclasses
 
+import numpy as np
+
 from prebatch.errors import UsageError
 from prebatch.ops.base import Array, Batch, Context, DoesNotFitError
 from prebatch.ops.draws import Draws
@@ -24,7 +26,12 @@ class Layout:
 
     @classmethod
     def of(cls, batch: Batch, context: Context, roles: tuple[str, ...] = ROLES) -> "Layout":
-        names = context.columns(batch, *roles)
+        names = [
+            name
+            for name in context.columns(batch, *roles)
+            # One number for each row is no map, even if it is called `depth`.
+            if context.roles[name] == "image" or np.ndim(batch[name]) > len(context.rows)
+        ]
         if not names:
             raise UsageError(
                 f"there is no {roles[0]} column among {', '.join(sorted(batch))}. "

@@ -13,7 +13,9 @@ from prebatch.ops.warp import run_group
 
 
 def own_size_columns(batch: Batch, context: Context) -> list[str]:
-    return [name for name in context.columns(batch, *ROLES) if not is_numeric(batch[name])]
+    objects = [name for name in context.columns(batch, *ROLES) if not is_numeric(batch[name])]
+    # A column named `image` may also hold paths or undecoded bytes.
+    return [name for name in objects if any(np.ndim(value) >= 2 for value in batch[name].flat)]
 
 
 def run_per_image(steps: Sequence[Step], batch: Batch, context: Context, stack: bool) -> Batch:
@@ -44,7 +46,7 @@ def fill_padding(steps: Sequence[Step], batch: Batch, context: Context) -> Batch
     padding = np.argwhere(np.asarray(context.index) < 0)
     crops = [step.op for step in steps if isinstance(step.op, FixedCrop | RandomCrop | FiveCrops)]
     reaches = [np.add(crop.size, getattr(crop, "corner", None) or 0) for crop in crops]
-    size = np.max([(1, 1), *reaches], axis=0)
+    size = np.max([np.ones(2, int), *reaches], axis=0)
     result = dict(batch)
     for name in own_size_columns(batch, context) if len(padding) else ():
         dtype = getattr(batch[name].flat[0], "dtype", np.uint8)

@@ -22,7 +22,8 @@ def resample(xp: Any, pixels: Array, view: View, methods: tuple[str, ...]) -> Ar
     if xp is np:
         result = _image_by_image(pixels, down, across)
     else:
-        result = _along(xp, _along(xp, pixels, down, -3), across, -2)
+        rows = _along(xp, pixels, down, -3)
+        result = _along(xp, rows, across, -2)
     if methods == ("area",) and pixels.dtype == np.uint8:  # Weights can sum to a hair over 1.
         return result.clip(0, 255, out=result) if xp is np else result.clip(0, 255)
     return result

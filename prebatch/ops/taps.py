@@ -20,7 +20,7 @@ _CUBIC_STEPS = 1024  # TensorFlow reads its cubic weights from a table of this s
 class Taps(NamedTuple):
     """[..., output pixels, taps]. Weights sum to 1. With none, there is one tap and values are copied."""
 
-    index: Array  # type: ignore[assignment]
+    index: Array
     weight: Array = None
 
 
