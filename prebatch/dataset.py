@@ -6,15 +6,20 @@ import os
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from prebatch import hosts, order, storage, stream
+from prebatch import codecs, hosts, order, storage, stream
 from prebatch import manifest as manifests
+from prebatch.cache import DiskCache
 from prebatch.columns import DEFAULT_ROLES, Spec
 from prebatch.errors import UsageError, unknown
 from prebatch.index import Index
 from prebatch.loops import Loop, Tally
 from prebatch.manifest import Manifest
 from prebatch.mapped import Checked, MappedSupply
+from prebatch.options import CONNECTIONS, READ_AHEAD_BYTES, Options
+from prebatch.storage.session import Session
 from prebatch.stream import Batch
+from prebatch.streamed import StreamedSupply
+from prebatch.supply import Supply
 from prebatch.verify import verify
 
 if TYPE_CHECKING:
@@ -23,22 +28,46 @@ if TYPE_CHECKING:
 LABELLED_SUFFIX = "_labelled"
 
 
-def open(path_or_url: str | os.PathLike[str], split: str = "train") -> "Dataset":
-    """Opens one split of the dataset that `prebatch build --output` wrote there."""
+def open(
+    path_or_url: str | os.PathLike[str],
+    split: str = "train",
+    *,
+    cache_dir: str | os.PathLike[str] | None = None,
+    cache_bytes: float | None = None,
+    read_ahead_bytes: float = READ_AHEAD_BYTES,
+    connections: int = CONNECTIONS,
+    retries: int | None = None,
+    timeout: float | None = None,
+    decode_threads: int | None = None,
+) -> "Dataset":
+    """Opens one split of the dataset that `prebatch build --output` wrote there.
+
+    `decode_threads` serves columns with a codec. The other options apply to gs://, s3:// and HTTP, and are in
+    docs/streaming.md.
+    """
     root = storage.absolute(path_or_url)
-    return Dataset(root, manifests.read(root), split)
+    options = Options.of(cache_dir, cache_bytes, read_ahead_bytes, connections, retries, timeout, decode_threads)
+    with _requests(options):
+        manifest = storage.checked(root, lambda: manifests.read(root))
+    return Dataset(root, manifest, split, options)
 
 
 class Dataset:
-    def __init__(self, root: str, manifest: Manifest, split: str) -> None:
+    def __init__(self, root: str, manifest: Manifest, split: str, options: Options | None = None) -> None:
         if split not in manifest.splits:
             raise UsageError(f"{unknown('split', split, manifest.splits)} {root} has {', '.join(manifest.splits)}.")
         self.root = root
         self.manifest = manifest
         self.split = split
         self._split = manifest.splits[split]
-        self._index = Index(root, manifest, split)
+        self._options = options = options or Options.of()
+        with _requests(options):
+            self._index = storage.checked(root, lambda: Index(root, manifest, split))
         self._checked = Checked(self._index)
+        self._cache = None
+        if options.cache_dir and not storage.is_local(root):
+            self._cache = DiskCache(options.cache_dir, options.cache_bytes, manifest)
+        self._latest = Tally()
 
     def __len__(self) -> int:
         return self._split.examples
@@ -63,8 +92,12 @@ class Dataset:
 
     def verify(self) -> None:
         """Checks every file of the dataset, in all splits. Raises `CorruptDataError`."""
-        manifests.read(self.root)
+        storage.checked(self.root, lambda: manifests.read(self.root))
         verify(self.root, self.manifest)
+
+    def stats(self) -> dict[str, Any]:
+        """The `stats()` of the loop that this dataset made last."""
+        return self._latest.stats()
 
     def train(
         self,
@@ -119,24 +152,30 @@ class Dataset:
             raise UsageError(f"unlabelled_multiplier {unlabelled_multiplier} leaves no rows of {batch_size}.")
         sides = [(self, unlabelled_size), (self.labelled(), batch_size)]
         seeds = pair_seeds(hosts.whole_number("seed", seed))
+        tally = Tally()
 
         def loops(step: int) -> list[Loop[Batch]]:
-            return [
+            both = [
                 dataset.train(size, seed=own_seed, start_step=step, **options)
                 for (dataset, size), own_seed in zip(sides, seeds, strict=True)
             ]
+            for loop in both:
+                loop.tally.traffic = tally.traffic
+            self._latest = tally
+            return both
 
         def open_at(step: int) -> Generator[tuple[Batch, Batch]]:
             first, second = (loop.__iter__() for loop in loops(step))
             with contextlib.closing(first), contextlib.closing(second):
                 yield from zip(first, second, strict=True)
 
-        return Loop(open_at, Tally(step=loops(start_step)[0].step))  # Making them checks the arguments now.
+        tally.step = loops(start_step)[0].step  # Making them checks the arguments now.
+        return Loop(open_at, tally)
 
     def labelled(self) -> "Dataset":
         """The rows of this split that have true labels: its `_labelled` twin or, with no twin, itself."""
         twin = self.split + LABELLED_SUFFIX
-        return Dataset(self.root, self.manifest, twin) if twin in self.manifest.splits else self
+        return Dataset(self.root, self.manifest, twin, self._options) if twin in self.manifest.splits else self
 
     def online(self, ops: str | None = None, *, training: bool, seed: int = 0) -> "Online":
         """A function from batch to batch that applies `ops`, by default the recipe's `online` for this split."""
@@ -157,11 +196,13 @@ class Dataset:
     def _columns(self, columns: Sequence[str] | None) -> tuple[str, ...]:
         spec = self._split.columns
         if columns is None:
-            return tuple(name for name, column in spec.items() if column.is_numeric)
+            columns = [name for name, column in spec.items() if column.is_numeric or column.codec == codecs.ORIGINAL]
         names = [columns] if isinstance(columns, str) else list(dict.fromkeys(columns))
         for name in names:
             if name not in (*spec, "_index", "_epoch", "_mask"):
                 raise unknown("column", name, spec)
+            if name in spec:
+                codecs.require(name, spec[name])
         return tuple(name for name in names if name in spec)
 
     def _loop(
@@ -172,9 +213,23 @@ class Dataset:
         steps: int | None,
     ) -> Loop[Batch]:
         def open_at(step: int) -> Generator[Batch]:
-            return stream.batches(self._index, MappedSupply(self._index, self._checked), windows(step), request)
+            return stream.batches(
+                self._index, self._supply(tally), windows(step), request, self._options.decode_threads
+            )
 
+        self._latest = tally
         return Loop(open_at, tally, steps)
+
+    def _supply(self, tally: Tally) -> Supply:
+        if storage.is_local(self.root):
+            return MappedSupply(self._index, self._checked)
+        return StreamedSupply(self._index, self._options, self._cache, tally.traffic)
+
+
+@contextlib.contextmanager
+def _requests(options: Options) -> Iterator[None]:
+    with contextlib.closing(Session(options.policy)) as session, session.applied():
+        yield
 
 
 def pair_seeds(seed: int) -> tuple[int, int]:

@@ -1,12 +1,35 @@
 """Copies scattered rows of stored batches into fresh arrays: the one copy that an example costs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from prebatch import codecs
 from prebatch.columns import BYTES, STRING, Column
+from prebatch.errors import CorruptDataError
 from prebatch.index import SLACK, Index
+from prebatch.threads import Workers
+
+_SMALL_ROW_BYTES = 16 << 10  # Smaller rows are mostly Python's work, for which threads would only queue.
+_EXPANSION = 10  # A guess at decoded bytes to a stored one, for rows of no fixed size.
+
+
+class Decoders(Workers):
+    """Threads that start only when a column has a codec."""
+
+    def __init__(self, count: int) -> None:
+        super().__init__(count)
+        self._count = count
+
+    def run(self, work: Callable[[range], None], rows: int, row_bytes: int) -> None:
+        """Calls `work` on parts of `range(rows)`."""
+        if self._count == 1 or row_bytes < _SMALL_ROW_BYTES:
+            work(range(rows))
+        else:
+            parts = min(2 * self._count, rows)
+            list(self.map(work, (range(rows * part // parts, rows * (part + 1) // parts) for part in range(parts))))
 
 
 class Rows:
@@ -19,7 +42,7 @@ class Rows:
         self._within = rows - index.first_row[owners]
         self._starts = index.buffers[owners]
 
-    def gather(self, name: str, buffers: Sequence[pa.Buffer]) -> np.ndarray:
+    def gather(self, name: str, buffers: Sequence[pa.Buffer], decoders: Decoders) -> np.ndarray:
         """One column. `buffers` are the bytes of `stored_batches`, each with `SLACK` bytes after it."""
         column, slot = self._index.spec[name], self._index.slots[name]
         if column.is_fixed_width:
@@ -29,7 +52,44 @@ class Rows:
         bounds = self._copy(buffers, slot, 4, 8).view("<i4") * item + self._starts[:, slot + 1, None]
         views = [memoryview(buffer) for buffer in buffers]
         values = [views[i][a:b] for i, (a, b) in zip(self._source.tolist(), bounds.tolist(), strict=True)]
-        return _objects(column, values)
+        return self._decode(name, values, decoders) if column.codec else _objects(column, values)
+
+    def _decode(self, name: str, frames: list[memoryview], decoders: Decoders) -> np.ndarray:
+        column = self._index.spec[name]
+        if column.is_numeric:
+            row_bytes = column.row_bytes
+            memory = pa.allocate_buffer(len(frames) * row_bytes)  # Its allocator reuses the pages of dropped batches.
+            rows = np.ndarray((len(frames), *column.shape), column.dtype, memory)
+            decode_into = codecs.row_decoder(column)
+
+            def fill(row: int) -> None:
+                decode_into(frames[row], rows[row, ...])
+
+        else:
+            row_bytes = _EXPANSION * sum(map(len, frames)) // len(frames)
+            rows = np.empty(len(frames), object)
+            decode, convert = codecs.value_decoder(column), _converter(column)
+
+            def fill(row: int) -> None:
+                rows[row] = convert(decode(frames[row]))
+
+        def fill_all(part: range) -> None:
+            for row in part:
+                try:
+                    fill(row)
+                except ValueError as error:
+                    raise self._undecodable(name, row, error) from None
+
+        decoders.run(fill_all, len(frames), row_bytes)
+        return rows
+
+    def _undecodable(self, name: str, row: int, error: ValueError) -> CorruptDataError:
+        index, owner = self._index, self.stored_batches[self._source[row]]
+        position = index.first_row[owner] + self._within[row]
+        return CorruptDataError(
+            f"{index.urls[index.shard[owner]]} is damaged: {name!r} of row {position} "
+            f"does not decode as {index.spec[name]}: {error}. Rebuild the dataset."
+        )
 
     def _copy(self, buffers: Sequence[pa.Buffer], slot: int, stride: int, width: int) -> np.ndarray:
         """`width` bytes for each row, as uint8 [rows, width].
@@ -51,12 +111,21 @@ def blank(column: Column, count: int) -> np.ndarray:
     """`count` rows of padding."""
     if column.is_numeric:
         return np.zeros((count, *column.shape), column.dtype)
+    if column.codec == codecs.ORIGINAL:
+        return np.fromiter((np.zeros((1, 1, 3), np.uint8) for _ in range(count)), object, count)
     return _objects(column, [memoryview(b"")] * count)
 
 
 def _objects(column: Column, values: list[memoryview]) -> np.ndarray:
+    return np.fromiter(map(_converter(column), values), object, len(values))
+
+
+def _converter(column: Column) -> Callable[[Any], Any]:
+    """Makes a row's value from its bytes, for a column whose rows do not stack."""
+    if column.codec == codecs.ORIGINAL:
+        return np.asarray
     if column.dtype == STRING:
-        return np.fromiter((str(value, "utf-8") for value in values), object, len(values))
+        return lambda value: str(value, "utf-8")
     if column.dtype == BYTES:
-        return np.fromiter(map(bytes, values), object, len(values))
-    return np.fromiter((np.frombuffer(value, column.dtype).copy() for value in values), object, len(values))
+        return bytes
+    return lambda value: np.frombuffer(value, column.dtype).copy()

@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable, Generator
 from typing import Any, Generic, Self, TypeVar
 
+from prebatch.storage.session import Traffic
+
 T = TypeVar("T")
 
 
@@ -17,6 +19,18 @@ class Tally:
     batches: int = 0
     waiting_seconds: float = 0.0
     working_seconds: float = 0.0
+    traffic: Traffic = dataclasses.field(default_factory=Traffic)
+
+    def stats(self) -> dict[str, Any]:
+        total = self.waiting_seconds + self.working_seconds
+        return {
+            "step": self.step,
+            "batches": self.batches,
+            "waiting_seconds": self.waiting_seconds,
+            "working_seconds": self.working_seconds,
+            "waiting_fraction": self.waiting_seconds / total if total else 0.0,
+            **self.traffic.totals(),
+        }
 
 
 class Loop(Generic[T]):
@@ -28,18 +42,18 @@ class Loop(Generic[T]):
 
     def __init__(self, open_at: Callable[[int], Generator[T]], tally: Tally, steps: int | None = None) -> None:
         self._open_at = open_at
-        self._tally = tally
+        self.tally = tally
         self._cursor: Generator[T] | None = None
         self.steps = steps  # None for training, which never ends.
 
     @property
     def step(self) -> int:
         """The number of the next batch: what to save with a checkpoint and pass as `start_step`."""
-        return self._tally.step
+        return self.tally.step
 
     def __iter__(self) -> Generator[T]:
         self.close()
-        return _tallied(self._open_at, self.step if self.steps is None else 0, self._tally)
+        return _tallied(self._open_at, self.step if self.steps is None else 0, self.tally)
 
     def __next__(self) -> T:
         if self._cursor is None:
@@ -62,12 +76,7 @@ class Loop(Generic[T]):
 
     def stats(self) -> dict[str, Any]:
         """Totals so far. `waiting_fraction` is the share of the loop's time spent waiting for a batch."""
-        tally = self._tally
-        total = tally.waiting_seconds + tally.working_seconds
-        return {
-            **dataclasses.asdict(tally),
-            "waiting_fraction": tally.waiting_seconds / total if total else 0.0,
-        }
+        return self.tally.stats()
 
     def close(self) -> None:
         """Stops the reading that `next` started. Dropping the loop does the same."""

@@ -25,6 +25,8 @@ class Checked:
 
 
 class MappedSupply:
+    ahead_bytes = 0
+
     def __init__(self, index: Index, checked: Checked) -> None:
         self._index = index
         self._checked = checked

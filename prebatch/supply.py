@@ -13,6 +13,8 @@ from prebatch.index import Index
 class Supply(Protocol):
     """Serves one loop over a split. Stored batches are named by their place in the index."""
 
+    ahead_bytes: int  # How much of what comes next it wants to be told of. It is always told of about a window.
+
     def expect(self, stored_batches: np.ndarray) -> None:
         """Says which will be needed next, soonest first. Any others may be dropped."""
 
@@ -23,8 +25,12 @@ class Supply(Protocol):
         """Ends all work, and any `get` that another thread is waiting in."""
 
 
+def is_intact(index: Index, stored_batch: int, data: pa.Buffer) -> bool:
+    return bool(xxhash.xxh3_64_intdigest(data[: int(index.length[stored_batch])]) == index.checksum[stored_batch])
+
+
 def check(index: Index, stored_batch: int, data: pa.Buffer) -> None:
-    if xxhash.xxh3_64_intdigest(data[: int(index.length[stored_batch])]) != index.checksum[stored_batch]:
+    if not is_intact(index, stored_batch, data):
         raise CorruptDataError(
             f"{index.urls[index.shard[stored_batch]]} is damaged: the stored batch at byte "
             f"{index.offset[stored_batch]:,} fails its checksum. Copy the file again, or rebuild."

@@ -40,7 +40,7 @@ class _Sockets:
 
     def __init__(self) -> None:
         self._open: weakref.WeakSet[socket.socket] = weakref.WeakSet()
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # The garbage collector may close a loop from a thread that holds it.
         self._is_cut = False
 
     def add(self, connected: socket.socket) -> None:

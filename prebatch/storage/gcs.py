@@ -1,4 +1,8 @@
-"""Google Cloud Storage."""
+"""Google Cloud Storage.
+
+Reading needs only google-auth. The client library, which a reader-only install has no room for, is imported to
+list and write.
+"""
 
 import contextlib
 import functools
@@ -8,12 +12,9 @@ from collections.abc import Iterator
 from typing import Any, BinaryIO
 from urllib.parse import quote
 
-import google.api_core.exceptions
 import google.auth.credentials
 import google.auth.exceptions
 import google.auth.transport.requests
-import google.cloud.storage
-import google.cloud.storage.exceptions
 import requests
 
 from prebatch.storage import session
@@ -21,6 +22,7 @@ from prebatch.storage.base import FileInfo
 from prebatch.storage.buckets import UPLOAD_TIMEOUTS, BucketFiles, Page, bucket_and_key
 from prebatch.storage.http import version_time
 
+_ENDPOINT = "https://storage.googleapis.com"
 _SCOPE = "https://www.googleapis.com/auth/devstorage.read_write"
 _LISTED = "items(name,size,updated,generation),nextPageToken"
 _UPLOAD_CHUNK = 32 << 20
@@ -34,11 +36,11 @@ class GcsFiles(BucketFiles):
     def locate(self, url: str) -> tuple[str, dict[str, str]]:
         bucket, key = bucket_and_key(url)
         headers = {"Accept-Encoding": "gzip"}  # Otherwise an object stored that way is inflated, and has no ranges.
-        with self.translating(url):
-            client, credentials, transport = _connect()
-            address = f"{client.api_endpoint}/download/storage/v1/b/{bucket}/o/{quote(key, safe='')}?alt=media"
+        with self._signing_in(url):
+            account = _account()
+            address = f"{account.endpoint}/download/storage/v1/b/{bucket}/o/{quote(key, safe='')}?alt=media"
             with _lock:
-                credentials.before_request(transport, "GET", address, headers)
+                account.credentials.before_request(account.transport, "GET", address, headers)
         return address, headers
 
     def describe(self, url: str) -> FileInfo:
@@ -48,7 +50,7 @@ class GcsFiles(BucketFiles):
 
     def list_page(self, prefix: str, recursive: bool, token: str | None, limit: int) -> Page:
         bucket, key = bucket_and_key(prefix)
-        listing = _connect()[0].list_blobs(
+        listing = _account().client.list_blobs(
             bucket,
             prefix=key,
             delimiter=None if recursive else "/",
@@ -69,49 +71,63 @@ class GcsFiles(BucketFiles):
 
     @contextlib.contextmanager
     def translating(self, url: str) -> Iterator[None]:
+        from google.api_core.exceptions import GoogleAPICallError
+        from google.cloud.storage.exceptions import DataCorruption
+
         try:
-            yield
-        except google.api_core.exceptions.GoogleAPICallError as error:
+            with self._signing_in(url):
+                yield
+        except GoogleAPICallError as error:
             raise session.error_for(url, int(error.code or 0), error.message[:300], self.access_advice) from None
-        except (
-            requests.RequestException,
-            google.auth.exceptions.TransportError,
-            google.cloud.storage.exceptions.DataCorruption,
-        ) as error:
+        except (requests.RequestException, DataCorruption) as error:
             raise session.network_error(error) from None
-        except google.auth.exceptions.GoogleAuthError as error:
-            if error.retryable:
-                raise session.network_error(error) from None
-            raise session.AccessError(f"Cannot sign in for {url}: {error}. {self.access_advice}") from None
         except ValueError as error:  # A name that no bucket can have.
             raise session.StoreError(f"{url}: {error}") from None
 
-
-def _connect() -> tuple[Any, Any, Any]:
-    with _lock:
-        return _client(session.environment("STORAGE_EMULATOR_HOST", "GOOGLE_"))
-
-
-@functools.cache
-def _client(environment: tuple[Any, ...]) -> tuple[Any, Any, Any]:
-    """The client, its credentials, and the transport that refreshes them."""
-    credentials: Any = google.auth.credentials.AnonymousCredentials()
-    options = {}
-    if emulator := os.environ.get("STORAGE_EMULATOR_HOST"):
-        options["api_endpoint"] = (emulator if "://" in emulator else f"http://{emulator}").rstrip("/")
-    else:
+    @contextlib.contextmanager
+    def _signing_in(self, url: str) -> Iterator[None]:
         try:
-            credentials, _ = google.auth.default([_SCOPE])
+            yield
+        except google.auth.exceptions.GoogleAuthError as error:
+            if error.retryable or isinstance(error, google.auth.exceptions.TransportError):
+                raise session.network_error(error) from None
+            raise session.AccessError(f"Cannot sign in for {url}: {error} {self.access_advice}") from None
+
+
+class _Account:
+    def __init__(self) -> None:
+        self.credentials: Any = google.auth.credentials.AnonymousCredentials()
+        self.transport = google.auth.transport.requests.Request()
+        self.endpoint = _ENDPOINT
+        if emulator := os.environ.get("STORAGE_EMULATOR_HOST"):
+            self.endpoint = (emulator if "://" in emulator else f"http://{emulator}").rstrip("/")
+            return
+        try:
+            self.credentials, _ = google.auth.default([_SCOPE])
         except google.auth.exceptions.DefaultCredentialsError:  # Public buckets need none.
             if os.environ.get("GOOGLE_APPLICATION_CREDENTIALS"):
                 raise
-    client = google.cloud.storage.Client(None, credentials, client_options=options)
-    return client, credentials, google.auth.transport.requests.Request()
+
+    @functools.cached_property
+    def client(self) -> Any:
+        from google.cloud.storage import Client
+
+        return Client(None, self.credentials, client_options={"api_endpoint": self.endpoint})
+
+
+def _account() -> _Account:
+    with _lock:
+        return _account_in(session.environment("STORAGE_EMULATOR_HOST", "GOOGLE_"))
+
+
+@functools.cache
+def _account_in(environment: tuple[Any, ...]) -> _Account:
+    return _Account()
 
 
 def _blob(url: str) -> Any:
     bucket, key = bucket_and_key(url)
-    return _connect()[0].bucket(bucket).blob(key)
+    return _account().client.bucket(bucket).blob(key)
 
 
 def _info(blob: Any) -> FileInfo:

@@ -7,12 +7,11 @@ import threading
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
-import boto3
-import boto3.s3.transfer
 import botocore
 import botocore.config
 import botocore.exceptions
 import botocore.parsers
+import botocore.session
 
 from prebatch.storage import session
 from prebatch.storage.base import FileInfo
@@ -28,7 +27,7 @@ _NETWORK_ERRORS = (
     botocore.parsers.ResponseParserError,
 )
 
-_lock = threading.Lock()  # boto3's clients are thread-safe, but making them is not.
+_lock = threading.Lock()  # botocore's clients are thread-safe, but making them is not.
 
 
 class S3Files(BucketFiles):
@@ -60,8 +59,13 @@ class S3Files(BucketFiles):
         if size <= _PART_BYTES:
             client.put_object(Body=file, **_object(url))
             return
-        parts = boto3.s3.transfer.TransferConfig(_PART_BYTES, multipart_chunksize=_PART_BYTES, use_threads=False)
-        client.upload_fileobj(file, Config=parts, **_object(url))
+        from s3transfer.manager import TransferConfig, TransferManager  # Not in a reader-only install.
+
+        parts = TransferConfig(
+            _PART_BYTES, multipart_chunksize=_PART_BYTES, max_request_concurrency=2, max_in_memory_upload_chunks=2
+        )
+        with TransferManager(client, parts) as manager:
+            manager.upload(file, *bucket_and_key(url)).result()
 
     def delete(self, url: str) -> None:
         _client(url).delete_object(**_object(url))
@@ -117,12 +121,12 @@ def _regional_client(environment: tuple[Any, ...], region: str | None, timeout: 
         max_pool_connections=64,
         s3={"us_east_1_regional_endpoint": "regional"},
     )
-    return account.client("s3", region or os.environ.get("AWS_REGION"), config=config)
+    return account.create_client("s3", region or os.environ.get("AWS_REGION"), config=config)
 
 
 @functools.cache
 def _account(environment: tuple[Any, ...]) -> Any:
-    return boto3.Session()
+    return botocore.session.Session()
 
 
 def _object(url: str) -> dict[str, str]:

@@ -23,6 +23,7 @@ _LONGEST_PAUSE = 8.0
 _TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
 _SYSTEM_MODULES = ("builtins", "socket", "ssl", "http.client")
 
+_counting = threading.Lock()  # Not in `Traffic`, which is pickled with a dataset.
 _current: contextvars.ContextVar["Session | None"] = contextvars.ContextVar("session", default=None)
 
 
@@ -82,16 +83,14 @@ class Traffic:
 
     def __init__(self) -> None:
         self._counts = dict.fromkeys(("bytes_fetched", "requests", "retries", "cache_hits", "cache_bytes_read"), 0)
-        self._lock = threading.Lock()
 
     def add(self, **amounts: int) -> None:
-        with self._lock:
+        with _counting:
             for name, amount in amounts.items():
                 self._counts[name] += amount
 
     def totals(self) -> dict[str, int]:
-        with self._lock:
-            return dict(self._counts)
+        return dict(self._counts)
 
 
 class Session:
@@ -101,7 +100,7 @@ class Session:
         self.policy = policy
         self.traffic = traffic or Traffic()
         self._closed = threading.Event()
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # The garbage collector may close a loop from a thread that holds it.
         self._connections: Connections | None = None
 
     def connections(self) -> "Connections":
