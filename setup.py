@@ -40,5 +40,5 @@ setup(
     package_data={"": ["*.yaml", "py.typed"]},
     install_requires=READER + BUILD,
     extras_require={"dev": DEVELOPMENT},
-    entry_points={"console_scripts": ["prebatch = beam_jobs.cli:main"]},
+    entry_points={"console_scripts": ["prebatch = beam_jobs.cli:run_and_exit"]},
 )

@@ -1,7 +1,6 @@
 """Finds image files in folders and archives, and tells their splits and classes from their paths."""
 
 import collections
-import os
 import posixpath
 import re
 from collections.abc import Iterator
@@ -77,8 +76,9 @@ def classify(members: list[Member], default_split: str) -> tuple[list[Found], li
         for folder, depth in split_depths.items()
     )
     has_splits = has_splits and any(paths.values())
-    in_folders = [path for path in paths.values() if path]
-    shared = min(len(os.path.commonprefix(in_folders)), max(map(len, in_folders)) - 1) if in_folders else 0
+    in_folders = [folder for folder in paths if folder] or [""]
+    common = posixpath.commonpath(in_folders)
+    shared = min(common.count("/") + bool(common), max(folder.count("/") for folder in in_folders))
 
     found, outside = [], []
     for folder, inside in by_folder.items():

@@ -39,6 +39,10 @@ class PseudoLabels(Settings):
     min_confidence: Annotated[float, pydantic.Field(ge=0, le=1)] | None = None
     max_per_class: pydantic.PositiveInt | None = None
 
+    @property
+    def selects(self) -> bool:
+        return self.min_confidence is not None or self.max_per_class is not None
+
     @pydantic.model_validator(mode="after")
     def _has_one_origin(self) -> Self:
         if sum(origin is not None for origin in (self.table, self.teacher, self.label_key)) != 1:

@@ -1,6 +1,8 @@
 """The errors that users are meant to read."""
 
 import difflib
+import os
+import traceback
 from collections.abc import Iterable
 
 
@@ -37,3 +39,18 @@ def unknown(kind: str, name: object, valid: Iterable[str]) -> UsageError:
         return UsageError(f"Unknown {kind} {name!r}. Did you mean {by_lower_case[nearest[0]]!r}?")
     listed = ", ".join(names[:40]) + (", ..." if len(names) > 40 else "")
     return UsageError(f"Unknown {kind} {name!r}. Choose from: {listed or '(none)'}.")
+
+
+def describe(error: BaseException) -> str:
+    """The cause in a line or two. For an error that is not ours, such as a plug-in's, it says where it arose."""
+    notes = [note for note in getattr(error, "__notes__", ()) if note.startswith("At record")]
+    if isinstance(error, PrebatchError):
+        text = str(error)
+    elif isinstance(error, OSError) and error.errno:
+        text = f"{os.strerror(error.errno)}{f': {error.filename}' if error.filename else ''}."
+    else:
+        frames = traceback.extract_tb(error.__traceback__)
+        frame = next((f for f in reversed(frames) if "site-packages" not in f.filename), frames[-1] if frames else None)
+        where = f" ({frame.filename}, line {frame.lineno})" if frame else ""
+        text = f"{type(error).__name__}: {' '.join(str(error).split())[:500]}{where}."
+    return " ".join([text, *notes])

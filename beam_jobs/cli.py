@@ -1,0 +1,95 @@
+"""The full command line. Each command imports what it needs when it runs, so that `--help` answers at once."""
+
+import argparse
+import os
+import sys
+import time
+from collections.abc import Sequence
+from typing import NoReturn
+
+from prebatch import cli, storage
+from prebatch.errors import unknown
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return cli.main(argv, _add_commands)
+
+
+def run_and_exit() -> NoReturn:
+    """The installed command. After a failure it does not wait for the local runner's other workers."""
+    status = main()
+    if status:
+        sys.stderr.flush()
+        os._exit(status)
+    sys.exit(0)
+
+
+def _add_commands(commands: cli.Commands) -> None:
+    build = commands.add_parser(
+        "build",
+        help="build a dataset from raw files",
+        epilog="Flags after `--` go to Beam, as in: -- --direct_num_workers=4",
+    )
+    build.add_argument("recipe", metavar="RECIPE", help="a name from `prebatch recipes`, or a YAML file")
+    build.add_argument("--input", required=True, metavar="PATH", help="a folder, archive, file, glob or URL")
+    build.add_argument("--output", required=True, metavar="DIR", help="the dataset's folder or URL")
+    build.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="set a recipe key; VALUE is YAML, KEY may be dotted",
+    )
+    build.add_argument("--runner-config", default="local", metavar="NAME|FILE", help="where to run (default: local)")
+    build.add_argument("--overwrite", action="store_true", help="replace a different or damaged dataset in DIR")
+    build.set_defaults(run=_build)
+
+    recipes = commands.add_parser("recipes", help="list the built-in recipes, or print one to copy")
+    recipes.add_argument("name", nargs="?", metavar="NAME")
+    recipes.set_defaults(run=_recipes)
+
+    demo = commands.add_parser("demo", help="generate small archives, build them and read them back")
+    demo.add_argument("--output", default="prebatch-demo", metavar="DIR", help="where to work (default: %(default)s)")
+    demo.set_defaults(run=_demo)
+
+
+def _build(arguments: argparse.Namespace) -> None:
+    from beam_jobs import recipe_files
+    from beam_jobs.build import build
+
+    started = time.monotonic()
+    outcome = build(
+        arguments.recipe,
+        arguments.input,
+        arguments.output,
+        dict(map(recipe_files.parse_assignment, arguments.set)),
+        runner_config=arguments.runner_config,
+        beam_flags=arguments.beam_flags,
+        overwrite=arguments.overwrite,
+        show_progress=True,
+    )
+    print("Already built:" if outcome.was_built_already else f"Built in {time.monotonic() - started:,.0f} s:", end=" ")
+    cli.print_summary(storage.absolute(arguments.output), outcome.manifest, columns=False)
+
+
+def _recipes(arguments: argparse.Namespace) -> None:
+    from beam_jobs import recipe_files
+
+    texts = recipe_files.built_in()
+    if arguments.name is None:
+        for name, text in texts.items():
+            print(f"{name:<{max(map(len, texts))}}  {recipe_files.read_mapping(text, name)['description']}")
+    elif arguments.name in texts:
+        print(texts[arguments.name], end="")
+    else:
+        raise unknown("recipe", arguments.name, texts)
+
+
+def _demo(arguments: argparse.Namespace) -> None:
+    from beam_jobs import demo
+
+    demo.run(arguments.output)
+
+
+if __name__ == "__main__":
+    run_and_exit()

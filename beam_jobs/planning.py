@@ -1,0 +1,150 @@
+"""Everything that is settled before a worker starts: checks, units and fingerprints."""
+
+import importlib.metadata
+import json
+import uuid
+from collections.abc import Iterable
+from typing import Any
+
+import xxhash
+
+import prebatch
+from beam_jobs import keylists, plugins, prediction_tables, splits
+from beam_jobs import recipe as recipes
+from beam_jobs.job import Job, Task
+from beam_jobs.prepare import Steps
+from beam_jobs.recipe import HELD_OUT, Recipe
+from beam_jobs.source import Plan, Source, Unit
+from beam_jobs.sources.image_folder import UnlabelledImages
+from beam_jobs.stages import checks
+from prebatch import ops, storage
+from prebatch.errors import InputError, UsageError, unknown
+from prebatch.manifest import FORMAT_VERSION
+
+_LIBRARIES = ("numpy", "pyarrow", "opencv-python-headless", "simplejpeg", "pillow")
+# Keys that change no stored byte, and keys that act only after staging.
+_NOT_IN_DATA = {"description", "online", "max_bad", "expected", "strict"}
+_NOT_IN_ROWS = _NOT_IN_DATA | {"stored_batch", "shard_bytes", "labelled", "pseudo_labels"}
+
+
+def plan(recipe: Recipe, source: Source, input: str, output: str) -> tuple[Job, list[tuple[Unit, bool]]]:
+    """Returns the job and its units, largest first, each with whether it is of the `unlabelled` images."""
+    _check(recipe)
+    main = source.plan(input)
+    if not main.units:
+        raise InputError(
+            f"No input found in {input} for the {recipe.source} source. {' '.join(main.warnings[:1])}".strip()
+        )
+    extra = _plan_unlabelled(recipe)
+    for file in (*main.files, *extra.files):
+        if file.url.startswith(tuple(storage.join(output, name, "") for name in ("data", "_staging"))):
+            raise UsageError(f"The output {output} lies inside the input, and would be read as input. Move it out.")
+    units = [(unit, False) for unit in main.units] + [(unit, True) for unit in extra.units]
+    units.sort(key=lambda pair: -pair[0].size)  # A runner that deals them out in turn then ends evenly.
+
+    classes = main.classes or (keylists.read_classes(recipe.classes) if recipe.classes else None)
+    warnings = [*main.warnings, *extra.warnings]
+    if classes and len(classes) < (recipe.expected.classes or 0):
+        warnings.append(
+            f"Found {len(classes):,} of {recipe.expected.classes:,} classes, so labels are numbered differently "
+            "from the full dataset's. Set `classes` to keep its numbering."
+        )
+    checks.enforce(recipe, warnings)
+
+    keys = recipes.as_json(recipe, source)
+    libraries = {"prebatch": prebatch.__version__, **{name: _version(name) for name in _LIBRARIES}}
+    origin = recipe.pseudo_labels
+    rows_fingerprint = fingerprint(
+        {key: value for key, value in keys.items() if key not in _NOT_IN_ROWS},
+        origin and (origin.label_key, origin.original_label_key, origin.flag_key),
+        [*main.files, *extra.files],
+        [(unit.where, unit.size) for unit, _ in units],
+        _contents([recipe.subset, recipe.classes]),
+        [plugins.source_checksum(path) for path in _plugin_paths(recipe)],
+        libraries,
+        FORMAT_VERSION,
+    )
+    data_fingerprint = fingerprint(
+        rows_fingerprint,
+        {key: value for key, value in keys.items() if key not in _NOT_IN_DATA},
+        _contents([recipe.labelled]),
+        prediction_tables.files(origin.table) if origin and origin.table else None,
+        classes,
+        main.attributes,
+    )
+    job = Job(
+        output=output,
+        keys=keys,
+        rows_fingerprint=rows_fingerprint,
+        fingerprint=data_fingerprint,
+        run=uuid.uuid4().hex,
+        input_bytes=sum(unit.size for unit, _ in units),
+        classes=classes,
+        attributes=main.attributes,
+        provenance={"input": input, "libraries": libraries},
+        warnings=warnings,
+    )
+    return job, units
+
+
+def write_plan(job: Job, units: list[tuple[Unit, bool]]) -> list[Task]:
+    tasks, offset = [], 0
+    with storage.writing(job.plan_file) as file:
+        for number, (unit, is_unlabelled) in enumerate(units):
+            line = json.dumps(unit.where).encode() + b"\n"
+            file.write(line)
+            tasks.append(Task(number, offset, len(line), unit.size, is_unlabelled))
+            offset += len(line)
+    return tasks
+
+
+def fingerprint(*things: Any) -> str:
+    digest = xxhash.xxh3_128()
+    for thing in things:
+        for item in thing if isinstance(thing, list) else [thing]:  # A list can have millions of entries.
+            digest.update(json.dumps(item).encode())
+        digest.update(b"\n")
+    return digest.hexdigest()
+
+
+def _check(recipe: Recipe) -> None:
+    """Refuses a recipe that would fail, or do something else than it says, only after work has been done."""
+    Steps(recipe)
+    for spec in recipe.online.values() if isinstance(recipe.online, dict) else [recipe.online]:
+        ops.check(spec, recipe.dialect)
+    if recipe.expected.examples:
+        known = {*recipe.expected.examples, *splits.unions(recipe), "test", *[HELD_OUT] * bool(recipe.holdout)}
+        for key, name in splits.named_in(recipe):
+            if name not in known:
+                raise unknown(f"split in {key}", name, known)
+    for url in filter(None, (recipe.subset, recipe.labelled)):
+        keylists.read_keys(url)
+    if origin := recipe.pseudo_labels:
+        has_confidence = not origin.table or prediction_tables.check(origin.table)
+        if origin.selects and not has_confidence:
+            raise UsageError(f"min_confidence and max_per_class need a confidence column, which {origin.table} lacks.")
+
+
+def _plan_unlabelled(recipe: Recipe) -> Plan:
+    if not recipe.unlabelled:
+        return Plan([], [])
+    found = UnlabelledImages(split=recipe.training_splits[0]).plan(recipe.unlabelled)
+    if not found.units:
+        raise InputError(f"No images found in {recipe.unlabelled}, which `unlabelled` names.")
+    return found
+
+
+def _plugin_paths(recipe: Recipe) -> list[str]:
+    is_plugin = bool(set(".:") & set(recipe.source))
+    return [*[recipe.source] * is_plugin, *recipe.filters, *recipe.ops.values()]
+
+
+def _contents(urls: Iterable[str | None]) -> list[str | None]:
+    return [url and xxhash.xxh3_128_hexdigest(storage.read(url)) for url in urls]
+
+
+def _version(library: str) -> str | None:
+    try:
+        return importlib.metadata.version(library)
+    except importlib.metadata.PackageNotFoundError:  # OpenCV comes under several names.
+        return None

@@ -1,0 +1,93 @@
+"""The commands that need only the reader, and the frame that the full command line adds its own to."""
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import prebatch
+from prebatch import manifest as manifests
+from prebatch import storage, summary
+from prebatch.errors import PrebatchError, describe
+from prebatch.manifest import Manifest
+from prebatch.verify import verify
+
+Commands = Any  # What `add_subparsers` returns has no public type.
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"error: {message}. See `{self.prog} --help`.\n")
+
+
+def main(argv: Sequence[str] | None = None, add_commands: Callable[[Commands], None] | None = None) -> int:
+    parser = _Parser(prog="prebatch", description="Build shuffled, pre-batched datasets once; read them fast.")
+    parser.add_argument("--version", action="version", version=f"prebatch {prebatch.__version__}")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    if add_commands:
+        add_commands(commands)
+    _add_reader_commands(commands)
+
+    words = list(sys.argv[1:] if argv is None else argv)
+    cut = words.index("--") if "--" in words and words[:1] == ["build"] else len(words)
+    arguments = parser.parse_args(words[:cut] or ["--help"], argparse.Namespace(beam_flags=words[cut + 1 :]))
+    try:
+        arguments.run(arguments)
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        print("\nInterrupted. The same command goes on from where this one stopped.", file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # As in `prebatch inspect DIR | head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except Exception as error:
+        if os.environ.get("PREBATCH_DEBUG"):
+            raise
+        hint = "" if isinstance(error, PrebatchError | OSError) else " PREBATCH_DEBUG=1 shows more."
+        print(f"error: {summary.printable(describe(error))}{hint}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def print_summary(root: str, manifest: Manifest, *, columns: bool) -> None:
+    print(summary.as_text(root, manifest, columns=columns), flush=True)
+    for warning in manifest.warnings:
+        warn(warning)
+
+
+def warn(text: str) -> None:
+    print(f"WARNING: {summary.printable(text)}", file=sys.stderr)
+
+
+def _add_reader_commands(commands: Commands) -> None:
+    inspect = commands.add_parser("inspect", help="show a dataset's splits, counts and columns")
+    inspect.add_argument("dataset", metavar="DIR", help="a dataset's folder or URL")
+    inspect.add_argument("--json", action="store_true", help="print JSON instead of a table")
+    inspect.set_defaults(run=_inspect)
+
+    check = commands.add_parser("verify", help="check every byte of a dataset")
+    check.add_argument("dataset", metavar="DIR", help="a dataset's folder or URL")
+    check.set_defaults(run=_verify)
+
+
+def _inspect(arguments: argparse.Namespace) -> None:
+    root = storage.absolute(arguments.dataset)
+    manifest = manifests.read(root)
+    if arguments.json:
+        print(json.dumps(summary.as_json(manifest), indent=2))
+    else:
+        print_summary(root, manifest, columns=True)
+
+
+def _verify(arguments: argparse.Namespace) -> None:
+    root = storage.absolute(arguments.dataset)
+    manifest = manifests.read(root)
+    total, done = sum(file.size for file in manifest.files.values()), []
+
+    def show(size: int) -> None:
+        done.append(size)
+        print(f"Checked {sum(done) / total:.0%}", end="\r", file=sys.stderr)
+
+    verify(root, manifest, show if sys.stderr.isatty() else None)
+    print(f"OK: {len(manifest.files):,} files, {summary.size_text(total)}, all match their checksums.")
