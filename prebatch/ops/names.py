@@ -1,10 +1,12 @@
 """Each dialect's ops by name. An entry takes the op's arguments and returns an `Op`, or a list of them."""
 
-from prebatch.ops import colour, geometry, isa, masks, s4l
+from prebatch.ops import colour, geometry, isa, masks, s4l, text
 from prebatch.ops.steps import Factory
 
 SHARED: dict[str, Factory] = {
     "normalize": colour.Normalize,
+    "text_features": text.MakeTextFeatures,
+    "expand_projection": text.ExpandProjection,
 }
 
 S4L: dict[str, Factory] = {
