@@ -50,7 +50,7 @@ class Rows:
             return flat.view(column.dtype).reshape(len(flat), *column.shape)
         item = 1 if column.codec or column.dtype in (STRING, BYTES) else np.dtype(column.dtype).itemsize
         bounds = self._copy(buffers, slot, 4, 8).view("<i4") * item + self._starts[:, slot + 1, None]
-        views = [memoryview(buffer) for buffer in buffers]
+        views = [memoryview(buffer).cast("B") for buffer in buffers]
         values = [views[i][a:b] for i, (a, b) in zip(self._source.tolist(), bounds.tolist(), strict=True)]
         return self._decode(name, values, decoders) if column.codec else _objects(column, values)
 
