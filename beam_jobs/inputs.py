@@ -55,10 +55,9 @@ def relative(url: str, root: str) -> str:
 
 
 def is_hidden(path: str) -> bool:
-    """Whether a relative path, on disk or in an archive, is something that an operating system left behind."""
+    """Whether a relative path, on disk or in an archive, is an operating system's clutter."""
     return any(
-        (name.startswith(".") and name not in (".", "..")) or name.lower() in _CLUTTER
-        for name in path.split("/")
+        (name.startswith(".") and name not in (".", "..")) or name.lower() in _CLUTTER for name in path.split("/")
     )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Annotated, Any, BinaryIO, Literal
 
 import pydantic
-from isal import igzip_lib
+from zlib_ng import zlib_ng
 
 from prebatch import storage
 from prebatch.errors import InputError
@@ -22,9 +22,10 @@ def _spelling(value: Any) -> Any:
 Compression = Annotated[Kind, pydantic.BeforeValidator(_spelling)]
 
 _HEAD_BYTES = 4096
-_CHUNK_BYTES = 1 << 20
+_CHUNK_BYTES = 256 << 10
+_INPUT_BYTES = 128 << 10  # Small, because what is left of it is copied at the end of each GZIP member.
 _GZIP_START = b"\x1f\x8b\x08"
-_FLAGS = {"gzip": igzip_lib.DECOMP_GZIP, "zlib": igzip_lib.DECOMP_ZLIB}
+_WINDOW_BITS = {"gzip": 31, "zlib": 15}
 _UNSUPPORTED = {
     b"\x28\xb5\x2f\xfd": "Zstandard",
     b"\xfd7zXZ\x00": "XZ",
@@ -49,9 +50,7 @@ class Stream(io.BufferedReader):
         return self._file.tell()
 
 
-def open_stream(
-    url: str, compression: Kind = "auto", is_plain: Callable[[bytes], bool] | None = None
-) -> Stream:
+def open_stream(url: str, compression: Kind = "auto", is_plain: Callable[[bytes], bool] | None = None) -> Stream:
     """Opens a file for reading from start to end. See `detect` for `is_plain`."""
     file = storage.open_read(url)
     try:
@@ -80,9 +79,7 @@ def detect(url: str, head: bytes, is_plain: Callable[[bytes], bool] | None = Non
         return "zlib"
     for start, name in _UNSUPPORTED.items():
         if head.startswith(start):
-            raise InputError(
-                f"{url} is a {name} file. Unpack it first: only GZIP and ZLIB are read in place."
-            )
+            raise InputError(f"{url} is a {name} file. Unpack it first: only GZIP and ZLIB are read in place.")
     return "none"
 
 
@@ -92,20 +89,24 @@ def _starts_like_zlib(head: bytes) -> bool:
     if head[0] == 0x78:  # The window size that nearly every writer uses. The others need more evidence.
         return True
     try:
-        igzip_lib.IgzipDecompressor(igzip_lib.DECOMP_ZLIB).decompress(head, _CHUNK_BYTES)
-    except igzip_lib.IsalError:
+        zlib_ng.decompressobj().decompress(head, _CHUNK_BYTES)
+    except zlib_ng.error:
         return False
     return len(head) >= 8
 
 
 class _Inflater(io.RawIOBase):
-    """Inflates no more than it is asked for, so memory stays flat at any ratio. ISA-L releases the GIL."""
+    """Inflates no more than it is asked for, so memory stays flat at any ratio.
+
+    zlib-ng releases the GIL, and is twice as fast as ISA-L on the three-byte repeats of CLEVR's masks.
+    Its `_ZlibDecompressor`, which `gzip` uses too, allocates its output once and does not copy its input.
+    """
 
     def __init__(self, file: BinaryIO, url: str, compression: Kind) -> None:
         self._file = file
         self._url = url
         self._compression = compression
-        self._member = igzip_lib.IgzipDecompressor(_FLAGS[compression])
+        self._member = zlib_ng._ZlibDecompressor(_WINDOW_BITS[compression])
 
     def readable(self) -> bool:
         return True
@@ -120,15 +121,15 @@ class _Inflater(io.RawIOBase):
                 data = self._after_member()
                 if not data:
                     break
-                self._member = igzip_lib.IgzipDecompressor(_FLAGS[self._compression])
+                self._member = zlib_ng._ZlibDecompressor(_WINDOW_BITS[self._compression])
             elif self._member.needs_input:
-                data = self._file.read(_CHUNK_BYTES)
+                data = self._file.read(_INPUT_BYTES)
             else:
                 data = b""
             starved = self._member.needs_input and not data
             try:
-                inflated = self._member.decompress(data, min(len(buffer), 4 * _CHUNK_BYTES))
-            except igzip_lib.IsalError as error:
+                inflated = self._member.decompress(data, min(len(buffer), 16 * _CHUNK_BYTES))
+            except zlib_ng.error as error:
                 raise self._error(f"is damaged ({error})") from None
             if inflated:
                 buffer[: len(inflated)] = inflated
@@ -140,7 +141,7 @@ class _Inflater(io.RawIOBase):
     def _after_member(self) -> bytes:
         """Files joined with `cat` hold several streams, and tape tools pad the last with zeros."""
         data = self._member.unused_data.lstrip(b"\0")
-        while not data and (chunk := self._file.read(_CHUNK_BYTES)):
+        while not data and (chunk := self._file.read(_INPUT_BYTES)):
             data = chunk.lstrip(b"\0")
         return data
 

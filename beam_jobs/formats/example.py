@@ -1,8 +1,8 @@
 """Reads tf.Example messages without TensorFlow."""
 
 import functools
-import math
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,8 @@ from beam_jobs.formats import protobuf
 from prebatch.errors import BadRecordError
 
 BYTES, FLOATS, INTEGERS = "bytes_list", "float_list", "int64_list"
+
+_FOLD_BYTES = 3 * 2048
 
 _SCHEMA = """
 name: "example.proto" syntax: "proto3"
@@ -35,21 +37,31 @@ def _feature_class() -> Any:
     return message_factory.GetMessageClass(pool.FindMessageTypeByName("Feature"))
 
 
+def _entries(record: bytes | memoryview, number: int) -> Iterator[tuple[str, memoryview]]:
+    for mapping in protobuf.parts(record, number):
+        for entry in protobuf.parts(mapping, 1):
+            found = dict(protobuf.fields(entry))
+            name, value = found.get(1, b""), found.get(2, memoryview(b""))
+            if isinstance(name, int) or isinstance(value, int):
+                raise BadRecordError("not a tf.Example")
+            yield str(name, "utf-8", "backslashreplace"), value
+
+
 class Features:
     """One tf.Example. A feature is parsed only when asked for; every fault is a `BadRecordError`."""
 
     def __init__(self, record: bytes | memoryview) -> None:
-        self.raw: dict[str, memoryview] = {}
-        for features in protobuf.parts(record, 1):
-            for entry in protobuf.parts(features, 1):
-                found = dict(protobuf.fields(entry))
-                name, value = found.get(1, b""), found.get(2, memoryview(b""))
-                if isinstance(name, int) or isinstance(value, int):
-                    raise BadRecordError("not a tf.Example")
-                self.raw[str(name, "utf-8", "backslashreplace")] = value
+        self.raw = dict(_entries(record, 1))
+        # A SequenceExample's steps. Messages laid end to end merge, which joins their lists.
+        for name, steps in _entries(record, 2):
+            self.raw[name] = memoryview(b"".join(protobuf.parts(steps, 1)))
 
     def __contains__(self, name: str) -> bool:
         return name in self.raw
+
+    def is_empty(self, name: str) -> bool:
+        """Whether the feature is absent or has no values, which takes at most four bytes to say."""
+        return name not in self.raw or (len(self.raw[name]) <= 4 and not self.parse(name)[1])
 
     def parse(self, name: str) -> tuple[str | None, Sequence[Any]]:
         """The feature's kind, which may be unset, and its values."""
@@ -82,30 +94,27 @@ class Features:
 
     def floats(self, name: str, shape: tuple[int, ...] | None = None) -> np.ndarray:
         packed = self._only_list(name, 2)
-        first = next(protobuf.fields(packed), (0, 0))
-        # One packed run that fills the list needs no Python float for each value.
-        if first[0] == 1 and len(packed) > 64 and len(packed) - len(first[1]) <= 6 and len(first[1]) % 4 == 0:
-            values = np.frombuffer(first[1], "<f4")
+        runs = list(itertools.islice(protobuf.fields(packed), 2))
+        # One packed run needs no Python float for each value.
+        if len(runs) == 1 and packed[0] == 0x0A and len(runs[0][1]) % 4 == 0:
+            values = np.frombuffer(runs[0][1], "<f4").copy()
         else:
             values = np.array(self.values(name, FLOATS), np.float32)
-        return values if shape is None else _shaped(name, values, shape)
+        return values if shape is None else shaped(name, values, shape)
 
     def uint8(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
-        """Bytes stored as one string each, or as one long string. The result may be a strided view."""
-        wire = np.frombuffer(self._only_list(name, 1), np.uint8)
-        count = math.prod(shape)
-        if count and len(wire) == 3 * count and _has_one_byte_strings(wire):
-            return wire[2::3].reshape(shape)
-        strings = self.values(name, BYTES)
-        if len(strings) > 1 and len(set(map(len, strings))) > 1:
-            raise BadRecordError(f"feature {name!r} holds strings of different lengths")
-        return _shaped(name, np.frombuffer(b"".join(strings), np.uint8), shape)
+        """Bytes stored as one string each, or as longer strings laid end to end."""
+        values = _one_byte_strings(np.frombuffer(self._only_list(name, 1), np.uint8))
+        if values is None:
+            strings = self.values(name, BYTES)
+            if len(set(map(len, strings))) > 1:
+                raise BadRecordError(f"feature {name!r} holds strings of different lengths")
+            values = np.frombuffer(b"".join(strings), np.uint8)
+        return shaped(name, values, shape)
 
     def _find(self, name: str) -> memoryview:
         if name not in self.raw:
-            raise BadRecordError(
-                f"no feature {name!r}; the record has {', '.join(sorted(self.raw)) or 'none'}"
-            )
+            raise BadRecordError(f"no feature {name!r}; the record has {', '.join(sorted(self.raw)) or 'none'}")
         return self.raw[name]
 
     def _only_list(self, name: str, number: int) -> memoryview:
@@ -116,14 +125,23 @@ class Features:
         return memoryview(b"")
 
 
-def _has_one_byte_strings(wire: np.ndarray) -> bool:
-    """Whether every value is framed as `0A 01 <value>`."""
-    return bool((np.ndarray(len(wire) // 3, "<u2", wire, strides=3) == 0x010A).all())
+def _one_byte_strings(wire: np.ndarray) -> np.ndarray | None:
+    """The values, if every one is framed as `0A 01 <value>`."""
+    if not len(wire) or len(wire) % 3:
+        return None
+    # Folding long rows together leaves a few bytes to check by stride, and runs at the speed of memory.
+    whole = len(wire) - len(wire) % _FOLD_BYTES
+    rows = wire[:whole].reshape(-1, _FOLD_BYTES)
+    rest = np.concatenate([rows.min(axis=0), rows.max(axis=0), wire[whole:]]) if whole else wire
+    if (rest[0::3] != 0x0A).any() or (rest[1::3] != 1).any():
+        return None
+    return wire[2::3].copy()
 
 
-def _shaped(name: str, values: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    if values.size != math.prod(shape):
-        raise BadRecordError(
-            f"feature {name!r} has {values.size:,} values, but the shape {list(shape)} needs {math.prod(shape):,}"
-        )
-    return values.reshape(shape)
+def shaped(name: str, values: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """Reshapes a feature's values; one size may be -1."""
+    try:
+        return values.reshape(shape)
+    except ValueError:
+        wanted = f"do not fit the shape {list(shape)}" if shape else "should be one"
+        raise BadRecordError(f"feature {name!r} has {values.size:,} values, which {wanted}") from None

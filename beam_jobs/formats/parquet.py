@@ -1,28 +1,19 @@
-"""Streams chosen columns of a Parquet file."""
+"""Streams columns that a Parquet file must have, by their exact names."""
 
 from collections.abc import Iterator
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
+from beam_jobs.formats.tables import parquet
 from prebatch import storage
 from prebatch.errors import InputError
 
 
-def read_batches(url: str, columns: list[str], rows: int) -> Iterator[pa.RecordBatch]:
+def read_batches(url: str, columns: list[str]) -> Iterator[tuple[dict[str, pa.Array], int]]:
+    """Yields some megabytes of rows at a time, with roughly the position in the file."""
     with storage.open_read(url) as file:
-        try:
-            # With a buffer size, a page at a time is read instead of a whole column of a row group.
-            parquet = pq.ParquetFile(
-                file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
-            )
-            if not parquet.metadata.num_rows:
-                return
-            names = parquet.schema_arrow.names
-            if missing := [name for name in columns if name not in names]:
-                raise InputError(f"{url} has no column {missing[0]!r}. Its columns are: {', '.join(names)}.")
-            yield from parquet.iter_batches(rows, columns=columns, use_threads=False)
-        except (pa.ArrowException, OSError) as error:
-            if getattr(error, "errno", None):  # The store failed, not the file.
-                raise
-            raise InputError(f"{url} is damaged or cut short ({error}). Fetch the file again.") from None
+        names = parquet.column_names(url, file)
+        if names and (missing := [name for name in columns if name not in names]):
+            raise InputError(f"{url} has no column {missing[0]!r}. Its columns are: {', '.join(names)}.")
+        for batch in parquet.read(url, file, {name: name for name in columns}) if names else ():
+            yield batch.columns, batch.position

@@ -1,15 +1,19 @@
 """TFRecord framing: a length, its checksum, the payload, its checksum."""
 
+import contextlib
+import itertools
 import struct
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 
 import google_crc32c
 
 from beam_jobs.formats.compression import Kind, Stream, open_stream
-from prebatch.errors import InputError
+from beam_jobs.formats.example import Features
+from prebatch.errors import BadRecordError, InputError
 
 # Long videos stay well below this, and it bounds what a false length or a compression bomb can cost.
 MAX_RECORD_BYTES = 512 << 20
+_REPORT_BYTES = 64 << 10
 
 HEADER = struct.Struct("<QI")
 FOOTER = struct.Struct("<I")
@@ -27,7 +31,7 @@ def starts_with_record(head: bytes) -> bool:
 def read_records(url: str, compression: Kind = "auto") -> Generator[tuple[bytes, int], None, None]:
     """Yields each verified payload, with the number of the file's own bytes read so far."""
     with open_stream(url, compression, starts_with_record) as stream:
-        index = 0
+        index = position = unreported = 0
         while header := stream.read(HEADER.size):
             length = _length(stream, index, header)
             payload = stream.read(length)
@@ -36,8 +40,21 @@ def read_records(url: str, compression: Kind = "auto") -> Generator[tuple[bytes,
                 raise _damaged(url, f"is cut short inside record {index}")
             if FOOTER.unpack(footer)[0] != checksum(payload):
                 raise _damaged(url, f"is damaged: record {index} fails its checksum")
-            yield payload, stream.position
+            unreported += HEADER.size + length
+            if unreported >= _REPORT_BYTES:  # Asking is a system call, which costs more than a small record.
+                position, unreported = stream.position, 0
+            yield payload, position
             index += 1
+
+
+def first_example(urls: Iterable[str], compression: Kind = "auto") -> Features | None:
+    """The first record that parses. Any before it are left for the build to quarantine."""
+    for url in urls:
+        with contextlib.closing(read_records(url, compression)) as records:
+            for data, _ in itertools.islice(records, 100):
+                with contextlib.suppress(BadRecordError):
+                    return Features(data)
+    return None
 
 
 def _length(stream: Stream, index: int, header: bytes) -> int:

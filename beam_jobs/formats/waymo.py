@@ -5,7 +5,6 @@ from collections.abc import Container, Iterator
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from beam_jobs.formats import protobuf
 from beam_jobs.formats.masks import as_segmentations
@@ -59,21 +58,21 @@ def frame_shots(frame: bytes, cameras: Container[int]) -> list[Shot]:
     return shots
 
 
-def component_shots(images: str, labels: str | None, cameras: Container[int]) -> Iterator[Shot]:
+def component_shots(images: str, labels: str | None, cameras: Container[int]) -> Iterator[tuple[Shot, int]]:
     """Left-joins one segment's v2 `camera_image` file to its `camera_segmentation` file."""
     labelled = {}
     if labels:
-        labelled = {row[:3]: row[3:] for row in _rows(labels, [_PANOPTIC, _DIVISOR], cameras)}
-    for segment, timestamp, camera, jpeg in _rows(images, [_IMAGE], cameras):
+        labelled = {row[:3]: row[3:] for row, _ in _rows(labels, [_PANOPTIC, _DIVISOR], cameras)}
+    for (segment, timestamp, camera, jpeg), position in _rows(images, [_IMAGE], cameras):
         panoptic, divisor = labelled.get((segment, timestamp, camera), (None, None))
-        yield Shot(segment, timestamp, camera, jpeg or b"", panoptic or b"", divisor or 0)
+        yield Shot(segment, timestamp, camera, jpeg or b"", panoptic or b"", divisor or 0), position
 
 
-def _rows(url: str, columns: list[str], cameras: Container[int]) -> Iterator[tuple[Any, ...]]:
-    for batch in read_batches(url, _KEYS + columns, rows=16):
-        wanted = pa.array([camera in cameras for camera in batch[_KEYS[2]].to_pylist()], pa.bool_())
-        chosen = batch.filter(wanted)
-        yield from zip(*(chosen[name].to_pylist() for name in _KEYS + columns), strict=True)
+def _rows(url: str, columns: list[str], cameras: Container[int]) -> Iterator[tuple[tuple[Any, ...], int]]:
+    for batch, position in read_batches(url, _KEYS + columns):
+        for row, camera in enumerate(batch[_KEYS[2]].to_pylist()):
+            if camera in cameras:
+                yield tuple(batch[name][row].as_py() for name in _KEYS + columns), position
 
 
 def convert(shot: Shot, size: tuple[int, int]) -> Example:
@@ -81,10 +80,7 @@ def convert(shot: Shot, size: tuple[int, int]) -> Example:
     image = decode_rgb(shot.jpeg)
     is_side = shot.camera in (CAMERAS["side_left"], CAMERAS["side_right"])
     padding = max(_FULL_HEIGHT - len(image), 0) if is_side else 0
-    if shot.panoptic:
-        mask = _instances(shot, image.shape[:2], padding, size)
-    else:
-        mask = np.zeros(size, np.int16)
+    mask = _instances(shot, image.shape[:2], padding, size) if shot.panoptic else np.zeros(size, np.int16)
     if padding:
         image = np.pad(image, ((padding, 0), (0, 0), (0, 0)))
     return {

@@ -12,9 +12,7 @@ from prebatch import storage
 _WINDOW_BITS = {"gzip": 31, "zlib": 15}
 
 
-def write_tfrecord(
-    url: str, records: Iterable[bytes], compression: Literal["none", "gzip", "zlib"] = "none"
-) -> None:
+def write_tfrecord(url: str, records: Iterable[bytes], compression: Literal["none", "gzip", "zlib"] = "none") -> None:
     deflater = None if compression == "none" else zlib.compressobj(wbits=_WINDOW_BITS[compression])
     with storage.writing(storage.absolute(url)) as file:
         for record in records:
@@ -30,9 +28,7 @@ def encode_example(features: Mapping[str, Any]) -> bytes:
 
     A uint8 array becomes one string for each value, as the object-centric datasets store their pixels.
     """
-    entries = (
-        field(1, field(1, name.encode()) + field(2, _feature(value))) for name, value in features.items()
-    )
+    entries = (field(1, field(1, name.encode()) + field(2, _feature(value))) for name, value in features.items())
     return field(1, b"".join(entries))
 
 
@@ -46,9 +42,7 @@ def field(number: int, value: bytes | int) -> bytes:
 def _feature(value: Any) -> bytes:
     items = [value] if isinstance(value, str | bytes) else value
     if isinstance(items, list) and items and isinstance(items[0], str | bytes):
-        return field(
-            1, b"".join(field(1, item.encode() if isinstance(item, str) else item) for item in items)
-        )
+        return field(1, b"".join(field(1, item.encode() if isinstance(item, str) else item) for item in items))
     array = np.asarray(value).reshape(-1)
     if array.dtype == np.uint8:
         wire = np.empty((array.size, 3), np.uint8)

@@ -12,7 +12,8 @@ from beam_jobs import inputs
 from beam_jobs.formats import waymo
 from beam_jobs.formats.example import Features
 from beam_jobs.formats.tfrecord import read_records
-from beam_jobs.source import Example, Filtered, Plan, Record, Source, Unit
+from beam_jobs.source import Example, Filtered, Plan, Record, Unit
+from beam_jobs.wanted import KnowsSplits
 from prebatch import storage
 from prebatch.errors import BadRecordError, InputError, unknown
 from prebatch.storage import FileInfo
@@ -33,24 +34,25 @@ def _camera_numbers(value: Any) -> list[int]:
         if not found:
             raise unknown("camera", camera, [*waymo.CAMERAS, "all"])
         numbers |= found
+    if not numbers:
+        raise ValueError("name at least one camera")
     return sorted(numbers)
 
 
-class WaymoOpen(Source):
-    cameras: Annotated[list[int], pydantic.BeforeValidator(_camera_numbers), pydantic.Field(min_length=1)] = [
-        1
-    ]
+class WaymoOpen(KnowsSplits):
+    cameras: Annotated[tuple[int, ...], pydantic.BeforeValidator(_camera_numbers)] = (1,)
     image_size: tuple[pydantic.PositiveInt, pydantic.PositiveInt] = (128, 192)
-    drop_unlabelled: list[str] = ["validation"]
-    drop_empty_masks: list[str] = []
+    drop_unlabelled: tuple[str, ...] = ("validation",)
+    drop_empty_masks: tuple[str, ...] = ()
 
     def plan(self, input: str) -> Plan:
         root = inputs.root_of(input)
         files = inputs.find_files(input, lambda file: self._wants(inputs.relative(file.url, root)))
         if not files:
             raise InputError(
-                f"No input found in {storage.absolute(input)} for cameras {self.cameras}. Expected "
-                "training/camera_1/*tfrecords*, training/segment-*.tfrecord or training/camera_image/*.parquet."
+                f"No input found in {storage.absolute(input)} for cameras {list(self.cameras)}. Expected "
+                "training/camera_1/*tfrecords*, training/segment-*.tfrecord "
+                "or training/camera_image/*.parquet."
             )
         splits, warnings = _splits(files, root)
         kinds: dict[str, FileInfo] = {}
@@ -73,9 +75,7 @@ class WaymoOpen(Source):
             units.append(Unit(where, file.size))
         if len(kinds) > 1:
             found = " and ".join(f"{kind} ({file.url})" for kind, file in kinds.items())
-            raise InputError(
-                f"The input holds {found}, which may be the same frames. Point --input at one kind."
-            )
+            raise InputError(f"The input holds {found}, which may be the same frames. Point --input at one kind.")
         columns = _common_columns(optional, warnings)
         if bare := [unit.where["url"] for unit in units if _V2 in kinds and "labels" not in unit.where]:
             warnings.append(
@@ -83,7 +83,7 @@ class WaymoOpen(Source):
                 "camera_segmentation file. Their frames count as unlabelled."
             )
         units = [Unit({**unit.where, "columns": columns}, unit.size) for unit in units]
-        return Plan(units, used, warnings=warnings)
+        return Plan(self.wanted_units(units), used, warnings=warnings)
 
     def _wants(self, path: str) -> bool:
         folder, name = storage.name(storage.parent(path)), storage.name(path)
@@ -97,8 +97,8 @@ class WaymoOpen(Source):
     def read(self, unit: Unit) -> Iterator[Record]:
         kind, url, split = unit.where["kind"], unit.where["url"], unit.where["split"]
         if kind == _V2:
-            for shot in waymo.component_shots(url, unit.where.get("labels"), self.cameras):
-                yield self._record(shot, split, url, 0)
+            for shot, position in waymo.component_shots(url, unit.where.get("labels"), self.cameras):
+                yield self._record(shot, split, url, position)
             return
         folder = storage.name(storage.parent(url))
         prefix = storage.join(split, folder if _CAMERA_FOLDER.fullmatch(folder) else "", storage.name(url))
@@ -139,9 +139,7 @@ class WaymoOpen(Source):
             if name == "depth":
                 example[name] = features.floats(name, self.image_size)
             else:
-                example[name] = np.int64(features.integer(name)).astype(
-                    bool if name == "has_mask" else np.int32
-                )
+                example[name] = np.int64(features.integer(name)).astype(bool if name == "has_mask" else np.int32)
         is_placeholder = not example.get("has_mask", True) and not example["segmentations"].any()
         if is_placeholder and record.split in self.drop_empty_masks:
             raise Filtered("unlabelled")
