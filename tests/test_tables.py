@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from beam_jobs.formats.tables import Batch, delimited, open_table
+from beam_jobs.formats.tables import Batch, delimited, json_lines, open_table
 from prebatch.errors import InputError
 
 
@@ -131,6 +131,12 @@ def test_json_lines_keep_values_as_written():
 def test_damaged_json_lines(line, message):
     with pytest.raises(InputError, match=f"row 2: .*{message}"):
         rows_of(table_of('{"a": 0}\n' + line, "t.jsonl"))
+
+
+def test_a_key_that_matters_may_not_turn_up_late(monkeypatch):
+    monkeypatch.setattr(json_lines, "BLOCK_BYTES", 10)
+    with pytest.raises(InputError, match="'split' first occurs in row 4"):
+        rows_of(table_of('{"a": 0}\n' * 3 + '{"a": 0, "split": "test"}', "t.jsonl", likely=["split"]))
 
 
 def test_parquet_and_its_truncation(tmp_path):

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import BinaryIO
 
@@ -29,6 +29,7 @@ class Table:
     open: Opener
     format: str
     layout: delimited.Layout | None = None
+    likely: Sequence[str] = ()
 
     def has(self, name: str) -> bool:
         return fold(name) in map(fold, self.columns)
@@ -44,15 +45,17 @@ class Table:
             raise InputError(f"{self.file} (header: {header}): {unknown('column', name, self.columns)}")
         return places[0]
 
-    def batches(self, names: Iterable[str]) -> Iterator[Batch]:
+    def batches(self, names: Iterable[str]) -> Generator[Batch]:
         """Yields the named columns, under the names as given here."""
         places = {name: self.place(name) for name in names}
+        columns = {name: self.columns[place] for name, place in places.items()}
         with self.open() as stream:
             if self.layout:
                 batches = delimited.read(self.file, stream, self.layout, places)
+            elif self.format == "parquet":
+                batches = parquet.read(self.file, stream, columns)
             else:
-                read = parquet.read if self.format == "parquet" else json_lines.read
-                batches = read(self.file, stream, {name: self.columns[at] for name, at in places.items()})
+                batches = json_lines.read(self.file, stream, columns, [n for n in self.likely if not self.has(n)])
             for batch in batches:
                 if isinstance(stream, compression.Stream) and stream.compression != "none":
                     batch.position = stream.position
@@ -83,7 +86,7 @@ def open_table(
             table = Table(file, parquet.column_names(file, stream), opener, "parquet")
     elif suffixes & _JSON_SUFFIXES or (head.lstrip().startswith(b'{"') and not suffixes & {"csv", "tsv"}):
         with opener() as stream:
-            table = Table(file, json_lines.column_names(file, stream), opener, "jsonl")
+            table = Table(file, json_lines.column_names(file, stream), opener, "jsonl", likely=likely)
     else:
         separators = separator or ("\t" if "tsv" in suffixes else "") + delimited.SEPARATORS
         if header:

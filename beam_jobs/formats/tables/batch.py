@@ -31,9 +31,7 @@ def flags(mask: pa.Array) -> np.ndarray:
 
 
 def not_utf8(file: str, where: str) -> InputError:
-    return InputError(
-        f"{file}, {where}: this is not UTF-8 text. Save the table as CSV or JSON Lines in UTF-8."
-    )
+    return InputError(f"{file}, {where}: this is not UTF-8 text. Save the table as CSV or JSON Lines in UTF-8.")
 
 
 @dataclasses.dataclass
@@ -53,17 +51,27 @@ class Batch:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def take(self, indices: np.ndarray) -> "Batch":
-        columns = {name: cells.take(indices) for name, cells in self.columns.items()}
-        return Batch(self.file, columns, self.rows[indices], self.position)
+    def slice(self, start: int, stop: int) -> "Batch":
+        columns = {name: cells[start:stop] for name, cells in self.columns.items()}
+        return Batch(self.file, columns, self.rows[start:stop], self.position)
 
-    def items(self, name: str, separator: str | None = None) -> tuple["Batch", np.ndarray]:
-        """One row for each item of a column of lists, and the index of the row that it came from."""
+    def items(self, name: str, separator: str) -> tuple["Batch", np.ndarray]:
+        """One row for each item in a column of lists, and the index of the row that it came from.
+
+        A list in a cell of text is its items with `separator` between them, in square brackets or not.
+        """
         cells = self.columns[name]
         if not is_list(cells.type):
-            cells = pc.split_pattern(self.text(name).fill_null(""), separator or ",")
-        parents = pc.list_parent_indices(cells).to_numpy()
-        return Batch(self.file, {name: cells.flatten()}, self.rows[parents]), parents
+            words = pc.replace_substring_regex(self.words(name, required=False), r"(?s)^\[(.*)\]$", r"\1")
+            cells = pc.split_pattern(pc.if_else(pc.equal(words, ""), None, words), separator)
+        rows = np.repeat(np.arange(len(self)), pc.list_value_length(cells).fill_null(0).to_numpy())
+        return Batch(self.file, {name: cells.flatten()}, self.rows[rows]), rows
+
+    def adopt(self, items: "Batch", rows: np.ndarray) -> None:
+        """Takes on the problems that were noted for `items`."""
+        for notes, theirs in ((self.missing, items.missing), (self.bad, items.bad)):
+            for index, note in theirs.items():
+                notes.setdefault(int(rows[index]), note)
 
     def note_missing(self, name: str, mask: np.ndarray) -> None:
         for index in np.flatnonzero(mask).tolist():
@@ -99,7 +107,7 @@ class Batch:
             self.note_missing(name, flags(pc.equal(words, "")))
         return words
 
-    def numbers(self, name: str, dtype: str = "float32", fill: float | None = None) -> np.ndarray:
+    def numbers(self, name: str, dtype: str = "float32", fill: float | None = None, advice: str = "") -> np.ndarray:
         """The cells as finite numbers that fit `dtype`. True and false are 1 and 0; `fill` replaces gaps."""
         kind, cells = np.dtype(dtype), self.columns[name]
         if pa.types.is_float32(cells.type) or pa.types.is_float64(cells.type):
@@ -107,12 +115,12 @@ class Batch:
             absent = np.isnan(values)
         else:
             words = self.words(name, required=False)
-            values, absent = self._parse(name, words)
+            values, absent = self._parse(name, words, advice)
         if fill is None:
             self.note_missing(name, absent)
         values = np.where(absent, fill or 0, values)
         if kind.kind == "f":
-            fits = np.abs(values) <= np.finfo(kind).max
+            fits = (np.abs(values) <= np.finfo(kind).max) | absent
         else:
             low, high = (0, 1) if kind.kind == "b" else (np.iinfo(kind).min, np.iinfo(kind).max)
             fits = (values == np.floor(values)) & (values >= low) & (values <= high)
@@ -125,10 +133,10 @@ class Batch:
                 result[index] = int(words[index].as_py() if words is not None else "")
             except (ValueError, OverflowError):
                 fits[index] = False
-        self.note_bad(name, ~fits, f"does not fit the column's type, {dtype}")
+        self.note_bad(name, ~fits, f"does not fit the column's type, {dtype}{advice}")
         return result
 
-    def _parse(self, name: str, words: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    def _parse(self, name: str, words: pa.Array, advice: str) -> tuple[np.ndarray, np.ndarray]:
         try:
             values = words.cast(pa.float64()).to_numpy()
             return values, np.isnan(values)
@@ -139,5 +147,5 @@ class Batch:
         absent = flags(pc.is_in(words, pa.array(NO_NUMBER)))
         true, false = flags(pc.equal(words, "true")), flags(pc.equal(words, "false"))
         wrong = ~(flags(is_number) | absent | true | false)
-        self.note_bad(name, wrong, "is not a number (write numbers like 1234.5)")
+        self.note_bad(name, wrong, f"is not a number like 1234.5{advice}")
         return values + true, absent

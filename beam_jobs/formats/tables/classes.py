@@ -43,6 +43,13 @@ class ClassNumbers:
             batch.note_bad(column, np.array([number == problem for number in found])[codes], problem)
         return numbers
 
+    def of_lists(self, batch: Batch, column: str, separator: str) -> tuple[np.ndarray, np.ndarray]:
+        """For cells that list any number of classes: the row and the class of each item."""
+        items, rows = batch.items(column, separator)
+        numbers = self.of(items, column, required=False)
+        batch.adopt(items, rows)
+        return rows, numbers
+
     def _number(self, word: str) -> int | str:
         """The class, or what is wrong."""
         whole = whole_number(word)
@@ -52,15 +59,11 @@ class ClassNumbers:
         if number is not None and 0 <= number < count:
             if named in (None, number):
                 return number
-            return (
-                f"is ambiguous: it is a class's number, and the name of another class. {self._if_ambiguous}"
-            )
+            return f"is ambiguous: it is a class's number, and the name of another class. {self._if_ambiguous}"
         if named is not None:
             return named
         if number is not None:
             return f"is out of range: classes are numbered from 0 to {count - 1}"
         if not self._exact:
-            return "is not a class number" + (
-                ", and the dataset names no classes" if not self._classes else ""
-            )
+            return "is not a class number" + (", and the dataset names no classes" if not self._classes else "")
         return "is not one of the classes: " + ", ".join(list(self._exact)[:10]) + ", ..." * (count > 10)

@@ -5,7 +5,7 @@ Arrow's own reader settles a type per block: it turns long ids into floats and d
 
 import codecs
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -23,9 +23,13 @@ def column_names(file: str, stream: BinaryIO) -> list[str]:
     raise InputError(f"{file} is empty.")
 
 
-def read(file: str, stream: BinaryIO, columns: Mapping[str, str]) -> Iterator[Batch]:
+def read(file: str, stream: BinaryIO, columns: Mapping[str, str], absent: Collection[str]) -> Iterator[Batch]:
+    """`absent` names columns that matter and that the first block lacks, so they must not turn up later."""
     for records, rows, position in _blocks(file, stream):
         keys = sorted(set().union(*records))
+        for key in (key for key in keys if fold(key) in map(fold, absent)):
+            row = next(row for row, record in zip(rows, records, strict=True) if key in record)
+            raise InputError(f"{file}: the key {key!r} first occurs in row {row}. Give it in the first row too.")
         cells = {}
         for name, column in columns.items():
             values: list[Any] = [None] * len(records)
