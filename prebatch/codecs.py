@@ -3,6 +3,7 @@
 Decoders raise ValueError for a frame that does not hold what its column says.
 """
 
+import math
 import struct
 from collections.abc import Callable
 from typing import Any
@@ -35,6 +36,11 @@ def require(name: str, column: Column) -> None:
         )
 
 
+def empty(shape: tuple[int, ...], dtype: str) -> np.ndarray:
+    """Like `np.empty`, from Arrow's allocator, which reuses the pages of dropped batches."""
+    return np.ndarray(shape, dtype, pa.allocate_buffer(math.prod(shape) * np.dtype(dtype).itemsize))
+
+
 def row_decoder(column: Column) -> Callable[[Frame, np.ndarray], None]:
     """For a column of one shape: a function that decodes a frame into its row of the batch."""
     if column.codec == JPEG:
@@ -61,7 +67,9 @@ def decode_original(frame: Frame) -> np.ndarray:
     if frame[:2] == JPEG_START:
         height, width, _, _ = simplejpeg.decode_jpeg_header(frame)
         _check_size(height * width * 3)
-        return simplejpeg.decode_jpeg(frame, "RGB", fastdct=False, fastupsample=False, strict=True)
+        photo = empty((height, width, 3), "uint8")
+        _jpeg_into(frame, photo)
+        return photo
     if len(frame) < LOSSLESS.size or frame[:4] != LOSSLESS_TAG:
         raise ValueError("it is not an image")
     _, height, width = LOSSLESS.unpack_from(frame)

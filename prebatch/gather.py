@@ -58,8 +58,7 @@ class Rows:
         column = self._index.spec[name]
         if column.is_numeric:
             row_bytes = column.row_bytes
-            memory = pa.allocate_buffer(len(frames) * row_bytes)  # Its allocator reuses the pages of dropped batches.
-            rows = np.ndarray((len(frames), *column.shape), column.dtype, memory)
+            rows = codecs.empty((len(frames), *column.shape), column.dtype)
             decode_into = codecs.row_decoder(column)
 
             def fill(row: int) -> None:

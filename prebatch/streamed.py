@@ -78,5 +78,10 @@ class StreamedSupply:
 def _closed_at_exit() -> "weakref.WeakSet[StreamedSupply]":
     """Python would finish every queued download before it exits. `atexit` runs only after that wait."""
     supplies: weakref.WeakSet[StreamedSupply] = weakref.WeakSet()
-    threading._register_atexit(lambda: [each.close() for each in list(supplies)])  # type: ignore[attr-defined]
+
+    def close_all() -> None:
+        for each in list(supplies):
+            each.close()
+
+    threading._register_atexit(close_all)  # type: ignore[attr-defined]
     return supplies

@@ -16,7 +16,8 @@ from hypothesis.extra import numpy as arrays
 from PIL import Image
 
 import prebatch
-from prebatch import Column, codecs, manifest
+from prebatch import Column, codecs, manifest, storage
+from tests.builds import build
 from tests.coded import write_coded
 from transforms.encoders import encoder
 from transforms.images import decode_rgb
@@ -235,3 +236,15 @@ def test_decoders_and_store_clients_are_imported_only_when_used(tmp_path):
         "print({'simplejpeg', 'PIL', 'requests', 'botocore', 'google.auth'} & sys.modules.keys())"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
+
+
+def test_a_build_carries_each_file_to_the_original_codec(tmp_path):
+    files = {f"n01_{i}.JPEG": saved(photo(i, 40 + i, 60), "PNG" if i == 2 else "JPEG") for i in range(3)}
+    for name, data in files.items():
+        storage.write(f"{tmp_path}/in/train/n01/{name}", data)
+    build("imagenet", tmp_path / "in", tmp_path / "out", codecs={"image": "original"}, preprocess="")
+    ds = prebatch.open(tmp_path / "out")
+    (batch,) = ds.eval(3, columns=["key", "image"])
+    for key, image in zip(batch["key"], batch["image"], strict=True):
+        np.testing.assert_array_equal(image, pillow(files[key]))
+    assert ds.online(training=True)(next(ds.train(2)))["image"].shape == (2, 224, 224, 3)

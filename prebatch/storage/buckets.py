@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import functools
+import os
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -76,8 +77,8 @@ class BucketFiles(HttpFiles, abc.ABC):
             size = spool.seek(0, 2)
 
             def upload() -> None:
+                os.lseek(spool.fileno(), 0, os.SEEK_SET)
                 with open(spool.fileno(), "rb", closefd=False) as file:  # The libraries close what they are given.
-                    file.raw.seek(0)
                     self.upload(url, file, size)
 
             self._call(url, upload)

@@ -80,7 +80,7 @@ class GcsFiles(BucketFiles):
         except GoogleAPICallError as error:
             raise session.error_for(url, int(error.code or 0), error.message[:300], self.access_advice) from None
         except (requests.RequestException, DataCorruption) as error:
-            raise session.network_error(error) from None
+            raise session.network_error(url, error) from None
         except ValueError as error:  # A name that no bucket can have.
             raise session.StoreError(f"{url}: {error}") from None
 
@@ -90,7 +90,7 @@ class GcsFiles(BucketFiles):
             yield
         except google.auth.exceptions.GoogleAuthError as error:
             if error.retryable or isinstance(error, google.auth.exceptions.TransportError):
-                raise session.network_error(error) from None
+                raise session.network_error(url, error) from None
             raise session.AccessError(f"Cannot sign in for {url}: {error} {self.access_advice}") from None
 
 

@@ -24,7 +24,7 @@ _NETWORK_ERRORS = (requests.ConnectionError, requests.Timeout, urllib3.exception
 
 
 class HttpFiles:
-    access_advice = "Check that the file is public, or put a user and password in the URL."
+    access_advice = "Check that the file is public."
     ca_bundle: str | None = None
 
     def locate(self, url: str) -> tuple[str, dict[str, str]]:
@@ -74,9 +74,9 @@ class HttpFiles:
                 finally:
                     current.traffic.add(bytes_fetched=reply.raw.tell())
         except _NETWORK_ERRORS as error:
-            raise session.network_error(error) from None
+            raise session.network_error(url, error) from None
         except requests.RequestException as error:
-            raise session.StoreError(f"Cannot read {url}: {session.network_error(error)}.") from None
+            raise session.StoreError(f"Cannot read {url}: {session.network_error(url, error)}.") from None
 
 
 def version_time(seconds: float, tag: object) -> int:

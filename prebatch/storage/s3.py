@@ -22,6 +22,7 @@ _PART_BYTES = 32 << 20
 _TRANSIENT_CODES = ("RequestTimeout", "BadDigest", "IncompleteBody")  # These come with status 400.
 _NETWORK_ERRORS = (
     botocore.exceptions.ConnectionError,
+    botocore.exceptions.CredentialRetrievalError,
     botocore.exceptions.HTTPClientError,
     botocore.exceptions.IncompleteReadError,
     botocore.parsers.ResponseParserError,
@@ -83,7 +84,7 @@ class S3Files(BucketFiles):
                 url, status, error.response["Error"].get("Message", ""), self.access_advice
             ) from None
         except _NETWORK_ERRORS as error:
-            raise session.network_error(error) from None
+            raise session.network_error(url, error) from None
         except botocore.exceptions.BotoCoreError as error:
             raise session.StoreError(f"{url}: {error}") from None
 

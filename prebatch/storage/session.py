@@ -49,10 +49,12 @@ def error_for(url: str, status: int, detail: object, access_advice: str) -> Exce
     return TransientError(cause) if status in _TRANSIENT_STATUSES else StoreError(f"{url}: {cause}.")
 
 
-def network_error(error: BaseException) -> TransientError:
+def network_error(url: str, error: BaseException) -> Exception:
     """Keeps only the system's own error under the libraries' wrappers, which are long and quote signed URLs."""
     while type(error).__module__ not in _SYSTEM_MODULES and (cause := error.__cause__ or error.__context__):
         error = cause
+    if type(error).__name__ == "SSLCertVerificationError":
+        return StoreError(f"Cannot trust the server of {url}: {error}. Name its authority in REQUESTS_CA_BUNDLE.")
     return TransientError(f"{type(error).__name__}: {error}")
 
 
