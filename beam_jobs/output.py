@@ -17,10 +17,10 @@ from prebatch.verify import verify
 # Only files with names that we give are ever deleted.
 _PARTIAL = r"(\.[0-9a-f]{12}\.partial)?"
 _STAGED = re.compile(
-    rf"{STAGING}/[0-9a-f]{{32}}/(\d+-\d+\.(rows|ledger)|[\w.-]+\.heartbeat|plan\.jsonl|go|failure){_PARTIAL}"
+    rf"{STAGING}/[0-9a-f]{{32}}/(\d+-\d+\.(rows|ledger)|[\w.-]+\.heartbeat|plan\.jsonl|go|failure|transform/.+){_PARTIAL}"
 )
 _DATA = re.compile(
-    rf"data/(?P<generation>[0-9a-f]{{32}})/([\w.-]+-\d+-of-\d+\.arrow|[\w-]+\.index|quarantine\.jsonl){_PARTIAL}"
+    rf"data/(?P<generation>[0-9a-f]{{32}})/([\w.-]+-\d+-of-\d+\.arrow|[\w-]+\.index|quarantine\.jsonl|transform/.+){_PARTIAL}"
 )
 _UNFINISHED_MANIFEST = re.compile(r"manifest\.json\.[0-9a-f]{12}\.partial")
 

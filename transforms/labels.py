@@ -23,6 +23,6 @@ def is_confident(confidence: np.ndarray, minimum: float) -> np.ndarray:
 
 
 def merit(confidence: np.ndarray, key_hash: np.ndarray) -> np.ndarray:
-    """One number that orders rows by confidence, with ties settled by the hash of the key."""
+    """One number below 2**63 that orders rows by confidence, with ties settled by the hash of the key."""
     bits = (confidence.astype(np.float32) + np.float32(0)).view(np.uint32)  # Adding 0 turns -0 into 0.
-    return bits.astype(np.uint64) << np.uint64(34) | key_hash >> np.uint64(30)
+    return bits.astype(np.uint64) << np.uint64(33) | key_hash >> np.uint64(31)

@@ -49,6 +49,8 @@ class _Contents:
             elif not image_sets.is_note(base) and ("/" in member.name or member.offset):
                 others.append(member)
         found, outside = image_sets.classify(images, image_sets.split_of_container(container) or "train")
+        found += (Found(member, "validation", None) for member in outside if _is_validation_image(member))
+        outside = [member for member in outside if not _is_validation_image(member)]
         for split in ("train", "validation"):
             self.found += _by_file_name([image for image in found if image.split == split])
         self.warnings += image_sets.passed_over(outside, f"outside the split folders of {container}")
@@ -154,12 +156,16 @@ def _survey(input: str) -> _Contents:
     return contents
 
 
+def _is_validation_image(member: Member) -> bool:
+    return _VALIDATION_IMAGE.match(posixpath.basename(member.name)) is not None
+
+
 def _is_remote_validation_tar(url: str) -> bool:
     """Listing it would take a request for each of 50,000 headers, so one worker streams it instead."""
     if storage.is_local(url) or archives.is_zip(url) or archives.is_compressed(url):
         return False
     first = list(itertools.islice(image_sets.list_archive(url), 1))
-    return bool(first and _VALIDATION_IMAGE.match(first[0].name))
+    return bool(first and _is_validation_image(first[0]))
 
 
 def _by_file_name(images: list[Found]) -> Iterator[Found]:
@@ -168,7 +174,7 @@ def _by_file_name(images: list[Found]) -> Iterator[Found]:
     for member, split, name in images:
         base = posixpath.basename(member.name)
         in_class_folder = name is not None and (not is_flat or keylists.WNID.fullmatch(name))
-        if _VALIDATION_IMAGE.match(base):
+        if _is_validation_image(member):
             yield Found(member, "validation", name if in_class_folder else None)
         elif not in_class_folder and (wnid := keylists.WNID.match(base)):
             yield Found(member, split, wnid[0])
@@ -185,7 +191,7 @@ def _with_class(image: Found, by_number: dict[int, str]) -> Found:
         if listed is None:
             raise InputError(f"The validation labels cover {len(by_number):,} images, but not {name}.")
         return image._replace(class_name=listed)
-    is_comparable = _VALIDATION_IMAGE.match(posixpath.basename(name)) and keylists.WNID.fullmatch(image.class_name)
+    is_comparable = _is_validation_image(image.member) and keylists.WNID.fullmatch(image.class_name)
     if is_comparable and listed not in (None, image.class_name):
         raise InputError(f"{name} lies in the folder of {image.class_name}, but the validation labels say {listed}.")
     return image
