@@ -4,7 +4,6 @@ import contextlib
 import fcntl
 import os
 import re
-import time
 import warnings
 from collections.abc import Iterator
 
@@ -32,11 +31,11 @@ class DiskCache:
     def __init__(self, folder: str, capacity: int, manifest: Manifest) -> None:
         self._folder, self._capacity = folder, capacity
         self._prefix = xxhash.xxh3_64_hexdigest("".join(file.checksum for file in manifest.files.values()).encode())
-        self._opened_ns = time.time_ns()
         self._has_warned = False
         try:
             with self._locked() as ledger:
                 self._evictable = self._take_stock(ledger)
+                self._opened_ns = os.fstat(ledger).st_mtime_ns  # Files' times come from a clock that lags ours.
         except OSError as error:
             raise UsageError(f"Cannot use {folder} as cache_dir: {error}.") from None
 
