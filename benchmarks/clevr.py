@@ -1,9 +1,10 @@
 """CLEVR-format records: CPU against TensorFlow's parser, and a build's memory at ten times the records."""
 
 import argparse
+import os
 import pathlib
-import sys
 import tempfile
+from collections.abc import Callable, Iterable
 
 import numpy as np
 from PIL import Image
@@ -11,14 +12,14 @@ from PIL import Image
 from beam_jobs.formats.tfrecord import read_records
 from beam_jobs.formats.writers import encode_example, write_tfrecord
 from beam_jobs.sources.multi_object import MultiObject
-from benchmarks.measure import cpu_seconds, run_watched
+from benchmarks.measure import PREBATCH, cpu_seconds, run_watched
 
 HEIGHT, WIDTH, OBJECTS = 240, 320, 11
 SCENES = 20
 
 
 def scene(rng: np.random.Generator) -> bytes:
-    """Discs on a grainy backdrop, which deflate to about the 105 KB of a real record."""
+    """Discs on a grainy backdrop. They deflate a little less well than real records, which take 105 KB."""
     backdrop = Image.fromarray(rng.integers(60, 160, (4, 4, 3), np.uint8)).resize((WIDTH, HEIGHT))
     image = np.asarray(backdrop) + rng.integers(0, 2, (HEIGHT, WIDTH, 1), np.uint8)
     rows, columns = np.indices((HEIGHT, WIDTH))
@@ -34,6 +35,7 @@ def scene(rng: np.random.Generator) -> bytes:
 
 
 def compare_cpu(path: pathlib.Path) -> None:
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     import tensorflow as tf
 
     spec = {
@@ -54,7 +56,7 @@ def compare_cpu(path: pathlib.Path) -> None:
     np.testing.assert_array_equal(source.decode(records[0])["image"], image[..., 0])
     np.testing.assert_array_equal(source.decode(records[0])["segmentations"], np.argmax(masks, 0)[..., 0, 0])
 
-    def milliseconds(work) -> float:
+    def milliseconds(work: Callable[[], Iterable[object]]) -> float:
         return min(cpu_seconds(lambda: sum(1 for _ in work())) for _ in range(3)) / len(records) * 1000
 
     steps = {
@@ -76,7 +78,7 @@ def compare_memory(path: pathlib.Path, records: int) -> None:
         copies = max(count // SCENES, 1)
         longer = path.with_name(f"{count}.tfrecords")
         longer.write_bytes(path.read_bytes() * copies)  # GZIP streams laid end to end are one file.
-        command = [sys.executable, "-m", "beam_jobs.cli", "build", "clevr_with_masks"]
+        command = [*PREBATCH, "build", "clevr_with_masks"]
         run = run_watched([*command, "--input", str(longer), "--output", str(path.with_name(f"out{count}"))])
         peaks.append(run.peak_bytes)
         print(

@@ -68,6 +68,8 @@ def animal(number):
         "objects": [{"box": F.BBox(0.0, 0.1 * n, 0.5, 1.0), "name": f"n{n}"} for n in range(number)],
         "nested": [[1, 2], [number]],
         "video": [records.photo(n, 4, 6) for n in range(2)],
+        "clips": [[records.photo(n, 4, 6)] * (n + 1) for n in range(2)],
+        "any": {"en": ["yes", "yea"], "de": "ja"},
         "audio": np.arange(number + 1),
         "words": {"de": "ja", "en": "yes"},
     }
@@ -89,6 +91,8 @@ def test_every_kind_of_feature(tmp_path):
         "objects": F.Sequence({"box": F.BBoxFeature(), "name": F.Text()}),
         "nested": F.Sequence(F.Sequence(np.int64)),
         "video": F.Video(shape=(None, 4, 6, 3)),
+        "clips": F.Sequence(F.Video(shape=(None, 4, 6, 3))),
+        "any": F.TranslationVariableLanguages(["de", "en"]),
         "audio": F.Audio(),
         "words": F.Translation(["de", "en"]),
     }
@@ -106,6 +110,8 @@ def test_every_kind_of_feature(tmp_path):
         assert np.array_equal(np.reshape(ours["free/value"], ours["free/shape"]), theirs["free"])
         assert np.array_equal(np.reshape(ours["objects/box"], (-1, 4)), theirs["objects"]["box"])
         assert json.loads(ours["objects/name"]) == [name.decode() for name in theirs["objects"]["name"].numpy()]
+        assert json.loads(ours["any/translation"]) == [text.decode() for text in theirs["any"]["translation"].numpy()]
+        assert np.array_equal(ours["clips/ragged_flat_values"], theirs["clips"].flat_values)
         assert np.array_equal(ours["nested/ragged_flat_values"], theirs["nested"].flat_values)
         assert np.array_equal(ours["nested/ragged_row_lengths_0"], theirs["nested"].row_lengths())
 

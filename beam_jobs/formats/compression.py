@@ -90,7 +90,7 @@ def _starts_like_zlib(head: bytes) -> bool:
         return True
     try:
         zlib_ng.decompressobj().decompress(head, _CHUNK_BYTES)
-    except zlib_ng.error:
+    except zlib_ng.error:  # type: ignore[misc]
         return False
     return len(head) >= 8
 
@@ -129,7 +129,7 @@ class _Inflater(io.RawIOBase):
             starved = self._member.needs_input and not data
             try:
                 inflated = self._member.decompress(data, min(len(buffer), 16 * _CHUNK_BYTES))
-            except zlib_ng.error as error:
+            except zlib_ng.error as error:  # type: ignore[misc]
                 raise self._error(f"is damaged ({error})") from None
             if inflated:
                 buffer[: len(inflated)] = inflated

@@ -167,7 +167,7 @@ def _inflate(key: str, strings: Sequence[bytes]) -> bytes:
         inflater = zlib_ng.decompressobj()
         try:
             parts.append(inflater.decompress(string, left + 1))
-        except zlib_ng.error as error:
+        except zlib_ng.error as error:  # type: ignore[misc]
             raise BadRecordError(f"feature {key!r} is not valid ZLIB data: {error}") from None
         left -= len(parts[-1])
         if left < 0:

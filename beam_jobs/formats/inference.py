@@ -86,9 +86,9 @@ def _strings(flat: pa.Array, most: int, shape: tuple[int, ...]) -> dict[str, Any
         if is_pixels:
             return {"dtype": "uint8", "shape": shape, "encoding": "raw"}
         return {"dtype": dtype, "shape": (ANY_LENGTH,)}
-    if shape:
-        return {"dtype": dtype, "default": ""}
-    # A damaged image or two among the rest must go to quarantine, and not change the column's type.
+    # A damaged or absent image or two among the rest must go to quarantine, and not change the column's type.
     starts = pc.binary_slice(flat, 0, 12).to_pylist() if dtype == BYTES else []
     images = sum(start.startswith(_IMAGE_STARTS) or start[8:] == b"WEBP" for start in starts)
-    return {"dtype": "image" if 2 * images > len(flat) else dtype}
+    if 2 * images > len(flat):
+        return {"dtype": "image"}
+    return {"dtype": dtype, "default": "" if shape else None}

@@ -1,6 +1,7 @@
 """Translates a TFDS `features.json` into declared features."""
 
 import dataclasses
+import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -54,6 +55,8 @@ def _add(schema: Schema, node: dict[str, Any], key: str, outer: tuple[int, ...])
     python_class = node.get("pythonClassName") or node.get("type", "")
     kind = next((kind for kind in _OLD_KINDS.values() if kind in node), None)
     content = node[kind] if kind else node.get("content", {})
+    if "jsonFeature" in node:
+        content = json.loads(node["jsonFeature"]["json"])
     if kind is None:
         kind = _OLD_KINDS.get(python_class.rpartition(".")[2])
         content = {"features": content} if kind == "featuresDict" else content
@@ -68,26 +71,32 @@ def _add(schema: Schema, node: dict[str, Any], key: str, outer: tuple[int, ...])
         if kind == "classLabel" and not outer:
             schema.class_counts[key] = int(content.get("numClasses") or content.get("num_classes") or 0)
         if "VariableLanguages" in python_class:
-            kind = "translations"
+            content, outer = {"languages": ("language", "translation")}, (*outer, ANY_LENGTH)
+        if kind == "video":  # A sequence of images.
+            frames, *shape = _shape(content)
+            content, outer = {**content, "shape": shape}, (*outer, frames)
         for name, leaf in _leaves(kind, content, key):
             schema.features.update(_in_sequences(name, leaf, outer))
 
 
-def _leaves(kind: str, content: dict[str, Any], key: str) -> Iterator[tuple[str, dict[str, Any]]]:
+def _shape(content: dict[str, Any]) -> tuple[int, ...]:
     sizes = content.get("shape", ())
     sizes = sizes.get("dimensions", ()) if isinstance(sizes, dict) else sizes
-    shape = tuple(ANY_LENGTH if size is None else int(size) for size in sizes)
-    dtype = content.get("dtype", "uint8")
-    dtype = {"object": STRING, "str": STRING, "bfloat16": "float32"}.get(dtype, dtype)
+    return tuple(ANY_LENGTH if size is None else int(size) for size in sizes)
+
+
+def _leaves(kind: str, content: dict[str, Any], key: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    shape, dtype = _shape(content), content.get("dtype", "uint8")
     encoding = {"bytes": "raw", "zlib": "zlib"}.get(str(content.get("encoding")).lower(), "none")
+    if dtype == "bfloat16":  # No column has this type: keep its values where we have them, or else its bits.
+        dtype = "float32" if encoding == "none" else "uint16"
+    dtype = STRING if dtype in ("object", "str") else dtype
     if kind == "classLabel":
         yield key, {"dtype": "int32"}
     elif kind == "text":
         yield key, {"dtype": "int64", "shape": _LIST} if content.get("use_encoder") else {"dtype": STRING}
     elif kind == "translation":
         yield from ((f"{key}/{language}", {"dtype": STRING}) for language in content["languages"])
-    elif kind == "translations":
-        yield from ((f"{key}/{name}", {"dtype": STRING, "shape": _LIST}) for name in ("language", "translation"))
     elif kind == "boundingBox":
         yield key, {"dtype": "float32", "shape": (4,)}
     elif kind in ("image", "video"):
@@ -105,8 +114,6 @@ def _leaves(kind: str, content: dict[str, Any], key: str) -> Iterator[tuple[str,
 def _in_sequences(key: str, leaf: dict[str, Any], outer: tuple[int, ...]) -> Iterator[tuple[str, Feature]]:
     """TFDS flattens sequences of sequences into their values and a list of lengths for each inner level."""
     shape = leaf.get("shape", ())
-    if leaf.get("encoding") == "image" and len(outer) + len(shape) > 4:
-        leaf, shape = {"dtype": BYTES}, ()
     if len(outer) > 1:
         for level in range(len(outer) - 1):
             yield f"{key}/ragged_row_lengths_{level}", Feature(dtype="int64", shape=_LIST)
