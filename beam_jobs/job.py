@@ -32,6 +32,7 @@ class Job:
     fingerprint: str  # Of what shapes the dataset.
     run: str  # Tells this launch from others.
     input_bytes: int
+    units: int
     classes: list[str] | None
     attributes: dict[str, Any]
     provenance: dict[str, Any]

@@ -10,12 +10,12 @@ from apache_beam.pvalue import AsDict, AsIter, AsSingleton, PCollection
 from beam_jobs import prediction_tables, signals
 from beam_jobs.job import Job, Task
 from beam_jobs.ledgers import Census
-from beam_jobs.stages import checks, publish, rank, scatter, select, stage, write
+from beam_jobs.stages import checks, predict, publish, rank, scatter, select, stage, write
 
 
 def construct(pipeline: beam.Pipeline, job: Job, tasks: list[Task]) -> None:
-    units = pipeline | "Plan" >> spread(tasks)
-    tables = _prediction_files(pipeline, job)
+    tables = pipeline | "Predict" >> _prediction_files(job, tasks)
+    units = pipeline | "Plan" >> spread(tasks) | "AfterPredict" >> after(tables)
 
     pieces = units | "Stage" >> step(stage.stage_unit, job)
     census = AsSingleton(pieces | "Count" >> _count(job))
@@ -41,6 +41,11 @@ def _run_step(element: Any, function: Any, job: Job, *side_inputs: Any) -> Itera
         yield from function(element, job, *side_inputs)
 
 
+def after(work: PCollection) -> beam.PTransform:
+    """Holds elements back until `work` is complete."""
+    return beam.Map(lambda element, _: element, AsIter(work))
+
+
 @beam.ptransform_fn
 def spread(start: Any, values: list[Any]) -> PCollection:
     """Hands the values to different workers, in order. `Reshuffle` would lose the order, largest first."""
@@ -48,10 +53,19 @@ def spread(start: Any, values: list[Any]) -> PCollection:
     return numbered | beam.GroupByKey() | beam.FlatMap(operator.itemgetter(1))
 
 
-def _prediction_files(pipeline: beam.Pipeline, job: Job) -> PCollection:
+@beam.ptransform_fn
+def _prediction_files(start: Any, job: Job, tasks: list[Task]) -> PCollection:
     origin = job.recipe.pseudo_labels
-    files = prediction_tables.files(origin.table) if origin and origin.table else []
-    return pipeline | "ListPredictions" >> spread([file.url for file in files])
+    if not (origin and origin.teacher):
+        files = prediction_tables.files(origin.table) if origin and origin.table else []
+        return start | spread([file.url for file in files])
+    parts = start | "Parts" >> spread([predict.part(job, task.number) for task in tasks])
+    if not (unfinished := predict.unfinished(job, tasks)):
+        return parts
+    from beam_jobs.teacher.inference import run_teacher
+
+    written = start | "Unfinished" >> spread(unfinished) | run_teacher(job, unfinished)
+    return parts | "AfterTeacher" >> after(written)
 
 
 @beam.ptransform_fn
@@ -82,7 +96,7 @@ def _cap_classes(buckets: PCollection, job: Job, cap: int) -> PCollection:
         buckets
         | beam.FlatMap(select.merits_by_class).with_output_types(tuple[int, Any])
         | beam.CombinePerKey(select.best_merits, cap)
-        | beam.MapTuple(lambda label, best: (label, int(best[0])))
+        | beam.MapTuple(lambda label, best: (label, best[0]))  # Beam cannot encode a Python int of 2**63 or more.
     )
     return buckets | "Apply" >> step(select.apply_cap, job, AsDict(least_merit))
 

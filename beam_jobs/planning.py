@@ -17,6 +17,7 @@ from beam_jobs.recipe import HELD_OUT, Recipe
 from beam_jobs.source import Plan, Source, Unit
 from beam_jobs.sources.image_folder import UnlabelledImages
 from beam_jobs.stages import checks
+from beam_jobs.teacher import files as teacher_files
 from prebatch import ops, storage
 from prebatch.errors import InputError, UsageError, unknown
 from prebatch.manifest import FORMAT_VERSION
@@ -25,6 +26,9 @@ _LIBRARIES = ("numpy", "pyarrow", "opencv-python-headless", "simplejpeg", "pillo
 # Keys that change no stored byte, and keys that act only after staging.
 _NOT_IN_DATA = {"description", "online", "max_bad", "expected", "strict"}
 _NOT_IN_ROWS = _NOT_IN_DATA | {"stored_batch", "shard_bytes", "labelled", "pseudo_labels"}
+# Keys that change nothing of what a teacher sees or says, unless the source reads them.
+_AFTER_DECODING = {"seed", "dialect", "preprocess", "ops", "roles", "codecs"}
+_NOT_IN_PREDICTIONS = {"teacher", "batch_size", "min_confidence", "max_per_class"}
 
 
 def plan(recipe: Recipe, source: Source, input: str, output: str) -> tuple[Job, list[tuple[Unit, bool]]]:
@@ -37,7 +41,7 @@ def plan(recipe: Recipe, source: Source, input: str, output: str) -> tuple[Job, 
         )
     extra = _plan_unlabelled(recipe)
     for file in (*main.files, *extra.files):
-        if file.url.startswith(tuple(storage.join(output, name, "") for name in ("data", "_staging"))):
+        if file.url.startswith(tuple(storage.join(output, name, "") for name in ("data", "_staging", "predictions"))):
             raise UsageError(f"The output {output} lies inside the input, and would be read as input. Move it out.")
     units = [(unit, False) for unit in main.units] + [(unit, True) for unit in extra.units]
     units.sort(key=lambda pair: -pair[0].size)  # A runner that deals them out in turn then ends evenly.
@@ -54,13 +58,18 @@ def plan(recipe: Recipe, source: Source, input: str, output: str) -> tuple[Job, 
     keys = recipes.as_json(recipe, source)
     libraries = {"prebatch": prebatch.__version__, **{name: _version(name) for name in _LIBRARIES}}
     origin = recipe.pseudo_labels
-    rows_fingerprint = fingerprint(
-        {key: value for key, value in keys.items() if key not in _NOT_IN_ROWS},
-        origin and (origin.label_key, origin.original_label_key, origin.flag_key),
+    raw_input = fingerprint(
         [*main.files, *extra.files],
         [(unit.where, unit.size) for unit, _ in units],
         _contents([recipe.subset, recipe.classes]),
         [plugins.source_checksum(path) for path in _plugin_paths(recipe)],
+    )
+    teacher = _plan_teacher(recipe, source, raw_input, classes)
+    rows_fingerprint = fingerprint(
+        {key: value for key, value in keys.items() if key not in _NOT_IN_ROWS},
+        origin and (origin.label_key, origin.original_label_key, origin.flag_key),
+        raw_input,
+        [plugins.source_checksum(path) for path in recipe.ops.values()],
         libraries,
         FORMAT_VERSION,
     )
@@ -69,6 +78,7 @@ def plan(recipe: Recipe, source: Source, input: str, output: str) -> tuple[Job, 
         {key: value for key, value in keys.items() if key not in _NOT_IN_DATA},
         _contents([recipe.labelled]),
         prediction_tables.files(origin.table) if origin and origin.table else None,
+        teacher and teacher["predictions"],
         classes,
         main.attributes,
     )
@@ -79,9 +89,10 @@ def plan(recipe: Recipe, source: Source, input: str, output: str) -> tuple[Job, 
         fingerprint=data_fingerprint,
         run=uuid.uuid4().hex,
         input_bytes=sum(unit.size for unit, _ in units),
+        units=len(units),
         classes=classes,
         attributes=main.attributes,
-        provenance={"input": input, "libraries": libraries},
+        provenance={"input": input, "libraries": libraries, **({"teacher": teacher} if teacher else {})},
         warnings=warnings,
     )
     return job, units
@@ -134,9 +145,26 @@ def _plan_unlabelled(recipe: Recipe) -> Plan:
     return found
 
 
+def _plan_teacher(recipe: Recipe, source: Source, raw_input: str, classes: list[str] | None) -> dict[str, str] | None:
+    """Which model it is, and where its predictions go. Library versions are left out: the table is to last."""
+    if not (origin := recipe.pseudo_labels) or not origin.teacher:
+        return None
+    identity = teacher_files.identify(origin.teacher)
+    ignored = _NOT_IN_ROWS | (_AFTER_DECODING - type(source).model_fields.keys())
+    predictions = fingerprint(
+        raw_input,
+        {key: value for key, value in recipes.as_json(recipe, source).items() if key not in ignored},
+        origin.model_dump(mode="json", exclude=_NOT_IN_PREDICTIONS, exclude_defaults=True),
+        identity.fingerprint,
+        _contents([recipe.labelled]),
+        classes,
+    )
+    return {**identity._asdict(), "predictions": f"predictions/{predictions}"}
+
+
 def _plugin_paths(recipe: Recipe) -> list[str]:
     is_plugin = bool(set(".:") & set(recipe.source))
-    return [*[recipe.source] * is_plugin, *recipe.filters, *recipe.ops.values()]
+    return [*[recipe.source] * is_plugin, *recipe.filters]
 
 
 def _contents(urls: Iterable[str | None]) -> list[str | None]:

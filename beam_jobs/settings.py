@@ -1,10 +1,12 @@
 """The base of every group of recipe keys, and the groups that sources share with the pipeline."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
 
 from prebatch import storage
+
+HUB = "hf://"
 
 
 def _existing(url: str) -> str:
@@ -18,6 +20,20 @@ def _existing(url: str) -> str:
 SideFile = Annotated[str, pydantic.AfterValidator(_existing)]
 
 
+def _teacher(text: str) -> str:
+    return text if text.startswith(HUB) else _existing(text)
+
+
+def _three(value: Any) -> Any:
+    return [value] * 3 if isinstance(value, int | float) else value
+
+
+_Side = Annotated[int, pydantic.Field(ge=1, le=4096)]
+_ByChannel = Annotated[
+    list[pydantic.FiniteFloat], pydantic.Field(min_length=3, max_length=3), pydantic.BeforeValidator(_three)
+]
+
+
 class Settings(pydantic.BaseModel):
     """Annotated fields are recipe keys; any other key is refused."""
 
@@ -28,13 +44,23 @@ class PseudoLabels(Settings):
     """Where predictions come from, and which of them are kept."""
 
     table: SideFile | None = None
-    teacher: str | None = None
+    teacher: Annotated[str, pydantic.AfterValidator(_teacher)] | None = None
     label_key: str | None = None
 
     original_label_key: str | None = None
     flag_key: str | None = None
 
     views: Literal["center", "five_crops", "five_crops_four_rotations"] = "center"
+    batch_size: Annotated[int, pydantic.Field(ge=1, le=4096)] = 32
+    image_size: _Side | None = None
+    resize_small: _Side | None = None
+    value_range: tuple[pydantic.FiniteFloat, pydantic.FiniteFloat] | None = None
+    mean: _ByChannel | None = None
+    std: _ByChannel | None = None
+    bgr: bool = False
+    background_class: bool = False
+    signature: str | None = None
+    output: str | None = None
 
     min_confidence: Annotated[float, pydantic.Field(ge=0, le=1)] | None = None
     max_per_class: pydantic.PositiveInt | None = None
@@ -47,4 +73,12 @@ class PseudoLabels(Settings):
     def _has_one_origin(self) -> Self:
         if sum(origin is not None for origin in (self.table, self.teacher, self.label_key)) != 1:
             raise ValueError("set exactly one of table, teacher and label_key")
+        return self
+
+    @pydantic.model_validator(mode="after")
+    def _has_sound_levels(self) -> Self:
+        if (self.mean or self.std) and not self.value_range:
+            raise ValueError("mean and std need the value_range that they refer to, such as [0, 1]")
+        if (self.std and min(self.std) <= 0) or (self.value_range and self.value_range[0] >= self.value_range[1]):
+            raise ValueError("std must be above 0, and value_range must rise")
         return self

@@ -11,7 +11,7 @@ from beam_jobs import ledgers, output, splits
 from beam_jobs.job import Job
 from beam_jobs.prepare import Steps
 from beam_jobs.signals import Heartbeat
-from beam_jobs.stages import checks
+from beam_jobs.stages import checks, predict
 from beam_jobs.stages.rank import Layout
 from beam_jobs.stages.scatter import LISTS
 from beam_jobs.stages.stage import Piece
@@ -49,6 +49,8 @@ def publish(layout: Layout, job: Job, receipts: Iterable[Receipt], pieces: Itera
         "lists": {name: counts for name, counts in lists.items() if getattr(job.recipe, name)},
         "list_warnings": layout.warnings,
     }
+    if "teacher" in provenance:
+        provenance["teacher"] = provenance["teacher"] | predict.description(job)
     manifest = Manifest(job.fingerprint, job.keys, described, files, job.classes, job.attributes, artifacts, provenance)
     output.publish(job, checks.reviewed(job, manifest))
     yield job.fingerprint
