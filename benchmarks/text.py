@@ -3,6 +3,7 @@
 import argparse
 import collections
 import itertools
+import os
 import pathlib
 import shutil
 import tempfile
@@ -46,6 +47,7 @@ def write_comments(path: pathlib.Path, rows: int) -> None:
 
 def tf_data_batches(ds: Any, folder: pathlib.Path, rows: int) -> Any:
     """The first stored rows as TFRecords, which is how TFDS holds them, and a pipeline that makes their ids."""
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     import tensorflow as tf
     import tensorflow_text
 

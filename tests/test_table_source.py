@@ -137,6 +137,21 @@ def test_splits_by_file_name(tmp_path):
     ]
 
 
+def test_columns_that_cannot_be_stored_can_be_left_out(tmp_path):
+    records = [{"n": 1, "meta": {"a": 1}}]
+    saved(tmp_path, {"t.jsonl": json.dumps(records[0])})
+    pq.write_table(pa.Table.from_pylist(records), tmp_path / "t.parquet")
+    for name in ("t.jsonl", "t.parquet"):
+        with pytest.raises(PrebatchError, match=r"'meta'.*`columns`"):
+            run(tmp_path / name)
+        assert run(tmp_path / name, columns=["n"])[1] == {"train": [{"key": "t:0", "n": 1}]}
+
+
+def test_files_must_agree_on_their_columns(tmp_path):
+    with pytest.raises(PrebatchError, match=r"a\.csv lacks 'm'"):
+        run(saved(tmp_path, {"a.csv": "n\n1\n", "b.csv": "n,m\n1,2\n"}))
+
+
 def test_lists_of_numbers(tmp_path):
     saved(tmp_path, {"t.jsonl": '{"v": [1, 2.5], "w": "[1, 2]"}\n{"v": [], "w": "3,4"}\n{"v": [1], "w": "5"}'})
     result = run(tmp_path, columns={"v": None, "w": {"length": 2}})

@@ -103,6 +103,11 @@ def test_long_cells_and_large_files_come_in_bounded_batches(tmp_path):
     assert max(map(len, batches)) < 200_000
 
 
+def test_a_long_row_of_multi_line_cells_is_refused_without_rescanning():
+    with pytest.raises(InputError, match="row 2"):
+        rows_of(table_of("a,b\n" + '"\n",' * 200_000 + '"open'))
+
+
 def test_json_lines_keep_values_as_written():
     records = [
         {"id": 2**63 + 1, "t": "2020-01-01", "l": [1, "a"]},

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import re
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
@@ -72,10 +73,10 @@ class TableSource(TextSource):
         if not files:
             raise InputError(f"No input found in {storage.absolute(input)}: no CSV, TSV, JSON Lines or Parquet.")
         opened = [self._open(file.url) for file in files]
-        roles, sample = self._roles(opened), _first_batch(opened)
+        roles = self._roles(opened)
         features, classes = self.settings()
-        classes, label = self._plan_labels(opened, roles, sample, classes)
-        kept = self._plan_columns(opened, roles, sample)
+        classes, label = self._plan_labels(opened, roles, classes)
+        kept = self._plan_columns(opened, roles)
         root = inputs.root_of(input)
         stems = [_EXTENSIONS.sub("", inputs.relative(file.url, root)) for file in files]
         by_name = not self.split and "split" not in roles
@@ -123,7 +124,7 @@ class TableSource(TextSource):
         return roles
 
     def _plan_labels(
-        self, opened: list[Table], roles: dict[str, str], sample: Batch, classes: list[str] | None
+        self, opened: list[Table], roles: dict[str, str], classes: list[str] | None
     ) -> tuple[list[str] | None, dict[str, Any]]:
         if self.classes:
             classes = keylists.read_classes(self.classes)
@@ -135,30 +136,33 @@ class TableSource(TextSource):
                 raise UsageError("There are classes but no labels. Set `label_column` or `label_columns`.")
             return classes, {"vector": False}
         column, spelling = roles["label"], self.label_values
+        having = [table for table in opened if table.has(column)]
+        lists = is_list(_sample(having, [column])[1].columns[column].type)
         if not classes:
-            having = [table for table in opened if table.has(column)]
             classes, spelling = labels.find_classes(having, column, self.label_separator)
-        lists = any(is_list(cells.type) for name, cells in sample.columns.items() if fold(name) == fold(column))
         one_hot = ("text" in roles and "image" not in roles) if self.one_hot is None else self.one_hot
         return classes, {"spelling": spelling, "vector": bool(one_hot or lists or self.label_separator)}
 
-    def _plan_columns(self, opened: list[Table], roles: dict[str, str], sample: Batch) -> dict[str, Any]:
-        first = next(table for table in opened if table.file == sample.file)
+    def _plan_columns(self, opened: list[Table], roles: dict[str, str]) -> dict[str, Any]:
         choices = self.columns
         if choices is None:
             used = {fold(name) for name in [*roles.values(), *(self.label_columns or ())]}
-            others = [name for name in first.columns if name and fold(name) not in used]
+            others = [name for table in opened for name in table.columns if _is_data(name) and fold(name) not in used]
             choices = {name.lower(): ColumnChoice(column=name) for name in others}
+            for table, name in itertools.product(opened, choices):
+                if not table.has(name):
+                    raise InputError(
+                        f"{table.file} lacks {name!r}, unlike other files. List what to keep in `columns`."
+                    )
         taken = {"key", *roles.keys() - {"split"}, *(text_features.COLUMNS if "text" in roles else ())}
-        kept = {}
-        for name, choice in choices.items():
+        for name in choices:
             if name in taken or name.startswith("_") or (name == "label" and self.label_columns):
                 raise UsageError(f"A column cannot be stored as {name!r}. Rename or omit it with `columns`.")
-            column = choice.column or name
-            cells = {column: sample.columns[first.columns[first.place(column)]]}
-            start = Batch(sample.file, cells, sample.rows)
-            kept[name] = settle(name, choice, start, has_types=first.format == "parquet").model_dump()
-        return kept
+        first, sample = _sample(opened, [choice.column or name for name, choice in choices.items()])
+        return {
+            name: settle(name, choice, sample, has_types=first.format == "parquet").model_dump()
+            for name, choice in choices.items()
+        }
 
     def _label_columns(self, table: Table, where: dict[str, Any]) -> list[str]:
         """With `keep_unlabelled`, a file may have none of them."""
@@ -226,12 +230,17 @@ class TableSource(TextSource):
         return table_images.decode(record)
 
 
-def _first_batch(opened: list[Table]) -> Batch:
+def _is_data(column: str) -> bool:
+    """pandas saves its index with no name in CSV, and with one like `__index_level_0__` in Parquet."""
+    return bool(column) and not column.startswith("__index_level_")
+
+
+def _sample(opened: list[Table], names: list[str]) -> tuple[Table, Batch]:
+    """The first table that has rows, and its first batch."""
     for table in opened:
-        names = [name for name in table.columns if name and table.columns.count(name) == 1]
         with contextlib.closing(table.batches(names)) as batches:
             for batch in batches:
-                return batch
+                return table, batch
     raise InputError(f"No input found: {opened[0].file} has a header but no rows.")
 
 

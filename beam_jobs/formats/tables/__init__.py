@@ -31,11 +31,18 @@ class Table:
     layout: delimited.Layout | None = None
     likely: Sequence[str] = ()
 
+    @functools.cached_property
+    def _places(self) -> dict[str, list[int]]:
+        places: dict[str, list[int]] = {}
+        for place, column in enumerate(self.columns):
+            places.setdefault(fold(column), []).append(place)
+        return places
+
     def has(self, name: str) -> bool:
-        return fold(name) in map(fold, self.columns)
+        return fold(name) in self._places
 
     def place(self, name: str) -> int:
-        places = [place for place, column in enumerate(self.columns) if fold(column) == fold(name)]
+        places = self._places.get(fold(name), [])
         if len(places) > 1:
             places = [place for place in places if self.columns[place] == name] or places
         if len(places) > 1:

@@ -1,10 +1,11 @@
 """Settles the type of each of a user's columns from the start of a table, and holds every row to it."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pydantic
 
 from beam_jobs.formats.tables.batch import NO_NUMBER, NUMBER, Batch, flags, is_list
 from beam_jobs.settings import Settings
@@ -25,7 +26,7 @@ class ColumnChoice(Settings):
 
     column: str | None = None  # Its name in the table, if that differs.
     type: Dtype | None = None
-    length: int | None = None  # Of a column of lists that all have it, to be stored as a tensor.
+    length: Annotated[int, pydantic.Field(ge=1, le=1 << 20)] | None = None  # Stores lists as a tensor.
     fill: bool | int | float | str | None = None  # Stands in for a missing value.
 
 
@@ -40,7 +41,9 @@ class TypedColumn(Settings):
 
     def convert(self, batch: Batch) -> pa.Array | np.ndarray:
         if self.type in ("string", "bytes"):
-            cells = batch.text(self.column) if self.type == "string" else batch.columns[self.column]
+            cells = batch.columns[self.column]
+            if self.type == "string" or _own_type(cells.type) != "bytes":
+                cells = batch.text(self.column)
             if self.fill is None:
                 batch.note_missing(self.column, flags(cells.is_null()))
                 return cells.cast(pa.string() if self.type == "string" else pa.binary())

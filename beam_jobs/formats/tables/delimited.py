@@ -106,7 +106,7 @@ def read(file: str, stream: BinaryIO, layout: Layout, columns: Mapping[str, int]
         buffer = rest + (data or b"\n")
         end = grammar.whole_rows(buffer, final=not data)
         block, rest = buffer[:end], buffer[end:]
-        if block.strip() or data:
+        if block:
             table, rows, count = _parse(file, grammar.unpad(block), layout, rows_before)
             rows_before += count
             if len(rows):
@@ -123,37 +123,31 @@ def read(file: str, stream: BinaryIO, layout: Layout, columns: Mapping[str, int]
 
 
 class _Grammar:
-    """Finds where rows end, stopping only at quotes."""
+    """Finds where rows end in one pass, which skips from quote to quote."""
 
     def __init__(self, layout: Layout) -> None:
-        separator = re.escape(layout.separator.encode())
-        ends, pad = separator + rb"\r\n", b" *+" if layout.padded else b""
-        self._quoted, self._padded = layout.quoted, layout.padded
-        self._cells = re.compile(
-            rb'(?:(?>[^"]*[%b])|%b%b[%b]|(?!%b")[^%b]*+[%b])*+' % (ends, pad, _QUOTED, ends, pad, ends, ends)
-        )
-        self._broken = re.compile(rb"%b%b[^%b]" % (pad, _QUOTED, ends))
-        cell = (_QUOTED + b"|" if layout.quoted else b"") + rb"[^%b]*+" % ends
-        self._padding = re.compile(rb" *+((?:%b)[%b])" % (cell, ends))
+        separator, pad = re.escape(layout.separator.encode()), b" *+" * layout.padded
+        plain = rb"[^%b\r\n]*+" % separator
+        cell = rb'(?:%b|(?!")%b)' % (_QUOTED, plain) if layout.quoted else plain
+        skip = rb'[^"]*' if layout.quoted else rb"(?s:.*)"
+        leading = rb'(?:(?>[^"\r\n]*%b)|%b%b%b)*+' % (separator, pad, cell, separator)
+        self._rows = re.compile(rb"(?:(?>%b[\r\n])|%b%b%b[\r\n])*+" % (skip, leading, pad, cell))
+        self._broken = re.compile(rb"%b%b%b[^%b\r\n]" % (leading, pad, _QUOTED, separator))
+        self._padding = re.compile(rb"%b(%b[%b\r\n])" % (pad, cell, separator))
+        self._layout = layout
 
     def whole_rows(self, data: bytes, *, final: bool) -> int:
         """The length of the sound, complete rows that `data` starts with."""
         limit = len(data) - (not final and data.endswith(b"\r"))  # Its line feed may be still to come.
-        while True:
-            end = max(data.rfind(b"\n", 0, limit), data.rfind(b"\r", 0, limit)) + 1
-            limit = self._sound(data, end)
-            if limit == end:
-                return end
+        match = self._rows.match(data, 0, limit)
+        return match.end() if match else 0
 
-    def is_broken(self, data: bytes) -> bool:
-        return self._quoted and self._broken.match(data, self._sound(data, len(data))) is not None
+    def is_broken(self, row: bytes) -> bool:
+        """Whether more of this row would not help, because something follows a closing quote."""
+        return self._layout.quoted and self._broken.match(row) is not None
 
     def unpad(self, block: bytes) -> bytes:
-        return self._padding.sub(rb"\1", block) if self._padded else block
-
-    def _sound(self, data: bytes, end: int) -> int:
-        match = self._cells.match(data, 0, end) if self._quoted else None
-        return match.end() if match else end
+        return self._padding.sub(rb"\1", block) if self._layout.padded else block
 
 
 def _parse(file: str, block: bytes, layout: Layout, rows_before: int) -> tuple[pa.Table, np.ndarray, int]:

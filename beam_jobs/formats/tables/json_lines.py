@@ -26,16 +26,18 @@ def column_names(file: str, stream: BinaryIO) -> list[str]:
 def read(file: str, stream: BinaryIO, columns: Mapping[str, str], absent: Collection[str]) -> Iterator[Batch]:
     """`absent` names columns that matter and that the first block lacks, so they must not turn up later."""
     for records, rows, position in _blocks(file, stream):
-        keys = sorted(set().union(*records))
-        for key in (key for key in keys if fold(key) in map(fold, absent)):
+        spellings: dict[str, list[str]] = {}
+        for key in sorted(set().union(*records)):
+            spellings.setdefault(fold(key), []).append(key)
+        for key in (key for name in absent for key in spellings.get(fold(name), ())):
             row = next(row for row, record in zip(rows, records, strict=True) if key in record)
             raise InputError(f"{file}: the key {key!r} first occurs in row {row}. Give it in the first row too.")
         cells = {}
         for name, column in columns.items():
-            values: list[Any] = [None] * len(records)
-            for key in (key for key in keys if fold(key) == fold(column)):
-                pairs = zip(records, values, strict=True)
-                if any(value is not None and key in record for record, value in pairs):
+            first, *others = spellings.get(fold(column), [column])
+            values = [record.get(first) for record in records]
+            for key in others:
+                if any(value is not None and key in record for record, value in zip(records, values, strict=True)):
                     raise InputError(f"{file} has records with two keys named like {key!r}. Rename one.")
                 values = [record.get(key, value) for record, value in zip(records, values, strict=True)]
             cells[name] = _to_arrow(file, column, values, rows)
@@ -89,7 +91,7 @@ def _to_arrow(file: str, column: str, values: list[Any], rows: list[int]) -> pa.
 
     def text(value: Any, row: int) -> str | None:
         if isinstance(value, dict | list):
-            raise InputError(f"{file}, row {row}: column {column!r} is nested. Use values or flat lists.")
+            raise InputError(f"{file}, row {row}: column {column!r} is nested. Leave it out with `columns`.")
         try:
             return None if value is None else json.dumps(value) if isinstance(value, bool) else _whole(value)
         except UnicodeError:
