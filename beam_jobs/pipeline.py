@@ -7,7 +7,7 @@ from typing import Any
 import apache_beam as beam
 from apache_beam.pvalue import AsDict, AsIter, AsSingleton, PCollection
 
-from beam_jobs import prediction_tables, signals
+from beam_jobs import prediction_tables, quiet_import, signals
 from beam_jobs.job import Job, Task
 from beam_jobs.ledgers import Census
 from beam_jobs.stages import checks, predict, publish, rank, scatter, select, stage, write
@@ -27,8 +27,13 @@ def construct(pipeline: beam.Pipeline, job: Job, tasks: list[Task]) -> None:
     layout = buckets | "LayOut" >> _lay_out(job, census)
     shards = buckets | "Rank" >> step(rank.to_shards, job, AsSingleton(layout)) | "ByShard" >> beam.GroupByKey()
 
-    receipts = shards | "Write" >> step(write.write_shard, job, AsSingleton(layout))
-    layout | "Publish" >> step(publish.publish, job, AsIter(receipts), AsIter(pieces))
+    analysed = None
+    if job.recipe.analysis:
+        analyse = quiet_import.with_tensorflow("beam_jobs.analysis.stage").analyse
+        analysed = AsSingleton(shards | "Analyse" >> analyse(job, tasks, job.recipe.analysis, AsSingleton(layout)))
+
+    receipts = shards | "Write" >> step(write.write_shard, job, AsSingleton(layout), analysed)
+    layout | "Publish" >> step(publish.publish, job, AsIter(receipts), AsIter(pieces), analysed)
 
 
 def step(function: Callable[..., Iterable[Any]], job: Job, *side_inputs: Any) -> beam.PTransform:

@@ -9,7 +9,7 @@ from typing import Any
 import xxhash
 
 import prebatch
-from beam_jobs import keylists, plugins, prediction_tables, splits
+from beam_jobs import keylists, plugins, prediction_tables, quiet_import, splits
 from beam_jobs import recipe as recipes
 from beam_jobs.job import Job, Task
 from beam_jobs.prepare import Steps
@@ -25,7 +25,7 @@ from prebatch.manifest import FORMAT_VERSION
 _LIBRARIES = ("numpy", "pyarrow", "opencv-python-headless", "simplejpeg", "pillow")
 # Keys that change no stored byte, and keys that act only after staging.
 _NOT_IN_DATA = {"description", "online", "max_bad", "expected", "strict"}
-_NOT_IN_ROWS = _NOT_IN_DATA | {"stored_batch", "shard_bytes", "labelled", "pseudo_labels"}
+_NOT_IN_ROWS = _NOT_IN_DATA | {"stored_batch", "shard_bytes", "labelled", "pseudo_labels", "analysis"}
 # Keys that change nothing of what a teacher sees or says, unless the source reads them.
 _AFTER_DECODING = {"seed", "dialect", "preprocess", "ops", "roles", "codecs"}
 _NOT_IN_PREDICTIONS = {"teacher", "batch_size", "min_confidence", "max_per_class"}
@@ -79,6 +79,7 @@ def plan(recipe: Recipe, source: Source, input: str, output: str) -> tuple[Job, 
         _contents([recipe.labelled]),
         prediction_tables.files(origin.table) if origin and origin.table else None,
         teacher and teacher["predictions"],
+        _analysis_code(recipe),
         classes,
         main.attributes,
     )
@@ -160,6 +161,17 @@ def _plan_teacher(recipe: Recipe, source: Source, raw_input: str, classes: list[
         classes,
     )
     return {**identity._asdict(), "predictions": f"predictions/{predictions}"}
+
+
+def _analysis_code(recipe: Recipe) -> list[str | None]:
+    if not recipe.analysis:
+        return []
+    if not (version := _version("tensorflow-transform")):
+        raise UsageError("`analysis` needs tf.Transform: pip install 'prebatch[analysis]'.")
+    if not recipe.analysis.preprocessing_fn:
+        return [version]
+    quiet_import.with_tensorflow("tensorflow_transform")  # Before the user's file imports it.
+    return [version, plugins.source_checksum(recipe.analysis.preprocessing_fn)]
 
 
 def _plugin_paths(recipe: Recipe) -> list[str]:

@@ -55,6 +55,38 @@ class Expected(Settings):
     examples: dict[str, int | None] = {}
 
 
+class Vocabulary(Settings):
+    lowercase: bool = False
+    top_k: pydantic.PositiveInt | None = None
+    min_count: pydantic.PositiveInt = 1
+    length: Annotated[int, pydantic.Field(ge=1, le=1 << 20)] | None = None
+
+
+def _columns(usual: str) -> pydantic.BeforeValidator:
+    """`true` stands for the usual column."""
+    return pydantic.BeforeValidator(lambda value: [usual] if value is True else _names(value))
+
+
+def _vocabularies(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: {} if options in (None, True) else options for name, options in value.items()}
+    names = ["text"] if value is True else _names(value)
+    return {str(name): {} for name in names} if isinstance(names, list) else value
+
+
+class Analysis(Settings):
+    """Full passes over the first training split. docs/analysis.md describes each key."""
+
+    statistics: Annotated[list[str], _columns("image")] = []
+    class_counts: Annotated[list[str], _columns("label")] = []
+    vocabularies: Annotated[dict[str, Vocabulary], pydantic.BeforeValidator(_vocabularies)] = {}
+    preprocessing_fn: str | None = None
+    lists: Literal["ragged", "sparse"] = "ragged"
+
+    def __bool__(self) -> bool:
+        return bool(self.statistics or self.class_counts or self.vocabularies or self.preprocessing_fn)
+
+
 class Recipe(Settings):
     description: str = ""
     source: str
@@ -85,6 +117,8 @@ class Recipe(Settings):
     labelled: SideFile | None = None
     unlabelled: SideFile | None = None
     pseudo_labels: PseudoLabels | None = None
+
+    analysis: Analysis | None = None
 
     expected: Expected = Expected()
     strict: bool = False

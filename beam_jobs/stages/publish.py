@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import xxhash
@@ -21,8 +21,13 @@ from prebatch.errors import PrebatchError
 from prebatch.manifest import Manifest, Split, StoredFile
 from transforms.labels import NO_LABEL
 
+if TYPE_CHECKING:
+    from beam_jobs.analysis.results import Analysed
 
-def publish(layout: Layout, job: Job, receipts: Iterable[Receipt], pieces: Iterable[Piece]) -> Iterator[str]:
+
+def publish(
+    layout: Layout, job: Job, receipts: Iterable[Receipt], pieces: Iterable[Piece], analysed: "Analysed | None"
+) -> Iterator[str]:
     Heartbeat(job, "publish", "manifest", 1)  # Stops here if the launcher has given up.
     by_shard = {(receipt.part, receipt.number): receipt for receipt in receipts}
     files = {receipt.path: receipt.file for _, receipt in sorted(by_shard.items(), key=lambda item: item[0])}
@@ -34,7 +39,11 @@ def publish(layout: Layout, job: Job, receipts: Iterable[Receipt], pieces: Itera
         storage.write(storage.join(job.output, described[name].index), index, durable=True)
         files[described[name].index] = StoredFile.of(index)
 
-    artifacts = {}
+    artifacts, attributes = {}, job.attributes
+    if analysed:
+        files |= analysed.files
+        artifacts |= analysed.artifacts
+        attributes = attributes | analysed.attributes
     if layout.census.quarantined.total():
         artifacts["quarantine"] = path = job.data_path("quarantine.jsonl")
         files[path] = _write_quarantine(job, path, pieces)
@@ -51,7 +60,7 @@ def publish(layout: Layout, job: Job, receipts: Iterable[Receipt], pieces: Itera
     }
     if "teacher" in provenance:
         provenance["teacher"] = provenance["teacher"] | predict.description(job)
-    manifest = Manifest(job.fingerprint, job.keys, described, files, job.classes, job.attributes, artifacts, provenance)
+    manifest = Manifest(job.fingerprint, job.keys, described, files, job.classes, attributes, artifacts, provenance)
     output.publish(job, checks.reviewed(job, manifest))
     yield job.fingerprint
 

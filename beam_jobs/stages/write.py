@@ -1,7 +1,7 @@
 """Write: gathers a shard's rows from the staged pieces."""
 
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +13,9 @@ from beam_jobs.stages.rank import Cut, Layout
 from prebatch import shards, storage
 from prebatch.columns import Column, Spec, arrow_schema
 from prebatch.manifest import StoredFile
+
+if TYPE_CHECKING:
+    from beam_jobs.analysis.results import Analysed
 
 _WINDOW_BYTES = 16 << 20
 
@@ -28,12 +31,14 @@ class Receipt(NamedTuple):
     entries: np.ndarray
 
 
-def write_shard(shard: ShardRows, job: Job, layout: Layout) -> Iterator[Receipt]:
+def write_shard(shard: ShardRows, job: Job, layout: Layout, analysed: "Analysed | None") -> Iterator[Receipt]:
     (part, number), _ = shard
     cut = layout.cuts[part]
     name = f"{part}-{number:05d}-of-{cut.shards:05d}.arrow"
     heartbeat = Heartbeat(job, "write", name, sum(cut.starts[-1] for cut in layout.cuts.values()))
-    spec = stored_spec(job, cut)
+    spec, rows = stored_spec(job, cut), gather(shard, job, layout)
+    if analysed:
+        spec, rows = analysed.applied(spec, rows)
 
     def reporting(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         done = 0
@@ -44,12 +49,17 @@ def write_shard(shard: ShardRows, job: Job, layout: Layout) -> Iterator[Receipt]
         heartbeat.beat(done, done, final=True)
 
     path = job.data_path(name)
-    file, entries = shards.write_shard(storage.join(job.output, path), spec, reporting(gather(shard, job, layout)))
+    file, entries = shards.write_shard(storage.join(job.output, path), spec, reporting(rows))
     yield Receipt(part, number, path, spec, file, entries)
 
 
 def stored_spec(job: Job, cut: Cut) -> Spec:
-    return cut.staged | _label_columns(job, cut)
+    """The columns of what `gather` gives."""
+    return with_labels(job, cut.staged)
+
+
+def with_labels(job: Job, staged: Spec) -> Spec:
+    return staged | _label_columns(job, staged)
 
 
 def gather(shard: ShardRows, job: Job, layout: Layout) -> Iterator[pa.RecordBatch]:
@@ -60,13 +70,13 @@ def gather(shard: ShardRows, job: Job, layout: Layout) -> Iterator[pa.RecordBatc
     window = _window_rows(job, wanted, cut.stored_batch)
     for start in range(0, len(wanted), window):
         for batch, found in _stored_batches(job, wanted[start : start + window], staged, cut.stored_batch):
-            labels = {name: column.to_arrow(found[name]) for name, column in _label_columns(job, cut).items()}
+            labels = {name: column.to_arrow(found[name]) for name, column in _label_columns(job, cut.staged).items()}
             yield pa.record_batch([labels[name] if name in labels else batch[name] for name in stored.names], stored)
 
 
-def _label_columns(job: Job, cut: Cut) -> Spec:
+def _label_columns(job: Job, staged: Spec) -> Spec:
     """The columns that come from the pointers. A hidden true label stays behind in staging."""
-    if not splits.relabels(job.recipe) or not (label := cut.staged.get("label")) or label.shape:
+    if not splits.relabels(job.recipe) or not (label := staged.get("label")) or label.shape:
         return {}
     pseudo = {"is_pseudo": Column("bool"), "confidence": Column("float32")} if job.recipe.pseudo_labels else {}
     return {"label": Column("int32"), **pseudo}

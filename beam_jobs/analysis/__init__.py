@@ -1,0 +1,1 @@
+"""The tf.Transform stage. Its modules import TensorFlow, so only a build with `analysis` loads them."""

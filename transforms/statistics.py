@@ -1,0 +1,41 @@
+"""The exact integer sums behind the built-in statistics, and the figures that follow from them."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+_STRIP_VALUES = 1 << 20
+
+
+def channel_sums(image: np.ndarray, channels: int) -> np.ndarray:
+    """int64 [3, channels] for uint8 pixels: their number, their sum and their sum of squares."""
+    sums = np.zeros((3, channels), np.int64)
+    # Rows are added first, because NumPy is slow over a last axis of 3.
+    rows = image.reshape(-1, math.prod(image.shape[-2:]) if image.ndim > 2 else image.shape[-1])
+    step = max(_STRIP_VALUES // rows.shape[1], 1)
+    for start in range(0, len(rows), step):
+        strip = rows[start : start + step].astype(np.uint16)
+        for power, values in ((1, strip), (2, strip * strip)):
+            sums[power] += values.sum(axis=0, dtype=np.int64).reshape(-1, channels).sum(axis=0)
+    sums[0] = image.size // channels
+    return sums
+
+
+def mean_and_deviation(sums: np.ndarray) -> dict[str, list[float]]:
+    """In Python's integers, which lose nothing when two large numbers are subtracted."""
+    by_channel = sums.T.tolist()
+    return {
+        "mean": [total / count for count, total, _ in by_channel],
+        "std": [math.sqrt((count * squares - total**2) / count**2) for count, total, squares in by_channel],
+    }
+
+
+def class_figures(counts: Sequence[int], multi_hot_rows: int | None = None) -> dict[str, Any]:
+    """Weights under which every class that occurs counts the same, and the mean label weighs 1."""
+    share = sum(counts) / max(np.count_nonzero(counts), 1)
+    figures = {"counts": list(counts), "weights": [float(share / count) if count else 0.0 for count in counts]}
+    if multi_hot_rows is not None:
+        figures["positive_weights"] = [(multi_hot_rows - count) / count if count else 0.0 for count in counts]
+    return figures

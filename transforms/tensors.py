@@ -1,0 +1,92 @@
+"""Stored columns as the tensors that a tf.Transform graph takes, and its outputs as stored columns."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import tensorflow as tf
+
+from prebatch import codecs
+from prebatch.columns import ANY_LENGTH, BYTES, STRING, Column
+from prebatch.errors import UsageError
+
+
+def widened(dtype: Any) -> Any:
+    """One of the three types of a tf.Example, which are all that tf.Transform gives out."""
+    return tf.string if dtype == tf.string else tf.float32 if dtype.is_floating else tf.int64
+
+
+def can_feed(column: Column) -> bool:
+    return column.codec != codecs.ORIGINAL
+
+
+def spec_of(column: Column, sparse: bool) -> Any:
+    dtype = tf.string if column.dtype in (STRING, BYTES) else tf.as_dtype(column.dtype)
+    if ANY_LENGTH in column.shape:
+        shape, dtype = (None, None), widened(dtype)
+        return tf.SparseTensorSpec(shape, dtype) if sparse else tf.RaggedTensorSpec(shape, dtype, ragged_rank=1)
+    is_pixels = dtype == tf.uint8 and len(column.shape) > 1
+    return tf.TensorSpec((None, *column.shape), dtype if is_pixels else widened(dtype))
+
+
+def decoded(column: Column, values: pa.Array) -> Any:
+    """A column's rows without their codec: one array or, where they differ in size, a sequence."""
+    if not column.codec:
+        return column.to_numpy(values)
+    if not column.is_numeric:
+        rows = map(codecs.value_decoder(column), values.to_pylist())
+        if column.codec == codecs.ORIGINAL:
+            return rows  # Lazily, since photos can be huge.
+        return [np.frombuffer(row, column.dtype) if column.shape else bytes(row) for row in rows]
+    result, decode = np.empty((len(values), *column.shape), column.dtype), codecs.row_decoder(column)
+    for number, frame in enumerate(values.to_pylist()):
+        decode(frame, result[number, ...])
+    return result
+
+
+def to_tensor(column: Column, values: pa.Array, sparse: bool) -> Any:
+    dtype = spec_of(column, sparse).dtype
+    if ANY_LENGTH not in column.shape:
+        return tf.constant(np.asarray(decoded(column, values), dtype.as_numpy_dtype), dtype)
+    if column.codec:
+        values = pa.array(decoded(column, values), Column(column.dtype, column.shape).arrow_type())
+    flat = values.flatten().to_numpy().astype(dtype.as_numpy_dtype)
+    lists = tf.RaggedTensor.from_row_lengths(flat, values.value_lengths().to_numpy().astype(np.int64), validate=False)
+    return lists.to_sparse() if sparse else lists
+
+
+def column_of(name: str, output: Any, dtype: str) -> Column:
+    """How an output is stored. `dtype` is the type that it had before it was `widened`."""
+    rank, is_dense = output.shape.rank, isinstance(output, tf.Tensor)
+    if not rank:
+        raise UsageError(
+            f"The output {name!r} needs one value a row, and a known rank. Broadcast an analyser's result over the "
+            "batch, or use tf.ensure_shape."
+        )
+    if dtype == STRING and rank > 1:
+        raise UsageError(f"The output {name!r} holds several strings a row. Join them, or apply a vocabulary.")
+    if not is_dense and rank != 2:
+        raise UsageError(f"The output {name!r} is ragged or sparse with rank {rank}. Give one list a row, or a tensor.")
+    return Column(dtype, tuple(output.shape.as_list()[1:]) if is_dense else (ANY_LENGTH,))
+
+
+def to_arrow(name: str, column: Column, output: Any, rows: int) -> pa.Array:
+    count = int(output.dense_shape[0]) if isinstance(output, tf.SparseTensor) else output.shape[0]
+    if count != rows:
+        raise UsageError(f"The output {name!r} has {count} rows for a batch of {rows}. It must have one for each.")
+    if column.dtype == STRING:
+        try:
+            return pa.array(output.numpy(), pa.binary()).cast(pa.string())
+        except pa.ArrowInvalid:
+            raise UsageError(f"The output {name!r} is not UTF-8 text. Use tf.io.decode_raw or base64.") from None
+    if isinstance(output, tf.Tensor):
+        return column.to_arrow(output.numpy())
+    offsets = output.row_splits.numpy() if isinstance(output, tf.RaggedTensor) else None
+    if offsets is None:
+        output = tf.sparse.reorder(output)
+        row, place = output.indices.numpy().T
+        offsets = np.searchsorted(row, np.arange(rows + 1))
+        if (place != np.arange(len(row)) - offsets[row]).any():
+            raise UsageError(f"The sparse output {name!r} has gaps, which a list would lose. Use tf.sparse.to_dense.")
+    flat = Column("uint8" if column.dtype == "bool" else column.dtype).to_arrow(output.values.numpy())
+    return pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), flat, column.arrow_type())
