@@ -25,13 +25,14 @@ def construct(pipeline: beam.Pipeline, job: Job, tasks: list[Task]) -> None:
         buckets |= "CapClasses" >> _cap_classes(job, job.recipe.pseudo_labels.max_per_class)
 
     layout = buckets | "LayOut" >> _lay_out(job, census)
-    shards = buckets | "Rank" >> step(rank.to_shards, job, AsSingleton(layout)) | "ByShard" >> beam.GroupByKey()
+    ranked = buckets | "Rank" >> step(rank.to_shards, job, AsSingleton(layout))
 
     analysed = None
     if job.recipe.analysis:
         analyse = quiet_import.with_tensorflow("beam_jobs.analysis.stage").analyse
-        analysed = AsSingleton(shards | "Analyse" >> analyse(job, tasks, job.recipe.analysis, AsSingleton(layout)))
+        analysed = AsSingleton(ranked | "Analyse" >> analyse(job, tasks, job.recipe.analysis, AsSingleton(layout)))
 
+    shards = ranked | "ByShard" >> beam.GroupByKey()
     receipts = shards | "Write" >> step(write.write_shard, job, AsSingleton(layout), analysed)
     layout | "Publish" >> step(publish.publish, job, AsIter(receipts), AsIter(pieces), analysed)
 

@@ -9,11 +9,13 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from PIL import Image
 
+from beam_jobs import folders
 from beam_jobs.settings import PseudoLabels
 from beam_jobs.teacher import files
 from prebatch.errors import InputError, PrebatchError, UsageError
-from tests import teachers
+from tests import stores, teachers
 from tests.builds import build, read_rows, stored_bytes
 from tests.teachers import CLASSES, SIZE, keras_teacher, s4l_prediction, saved_teacher
 from transforms import views
@@ -151,6 +153,19 @@ def test_parts_resume_and_serve_as_a_table_whatever_the_worker_count(teacher, tm
 
     assert parts[1].stat().st_mtime_ns == kept
     assert stored_bytes(one) == stored_bytes(three) == stored_bytes(tmp_path / "other")
+
+
+def test_teacher_output_and_analysis_on_an_object_store(photos, teacher, tmp_path):
+    with stores.serve("gs", tmp_path) as store:
+        model, output = store.new_folder(), store.new_folder()
+        folders.copy(str(teacher), model)
+        keys = {"preprocess": "", "codecs": {"image": "original"}, "online": ""}
+        manifest = label(photos, output, model, keys | {"analysis": {"statistics": True, "class_counts": True}})
+    paths = list(photos.glob("train/*/*"))
+    counts = np.bincount([s4l_prediction(path)[0] for path in paths], minlength=4)
+    assert manifest.attributes["class_counts"]["label"]["counts"] == counts.tolist()
+    pixels = np.concatenate([np.reshape(Image.open(path), (-1, 3)) for path in paths])
+    np.testing.assert_allclose(manifest.attributes["statistics"]["image"]["std"], pixels.std(0), atol=1e-9)
 
 
 def test_new_weights_under_the_same_name_make_another_dataset(photos, tmp_path):
@@ -305,7 +320,6 @@ def test_resnet18_from_the_hub_labels_real_photos(shared_data, tmp_path):
         manifest = label(tmp_path / "in", tmp_path / "out", model, keys, min_confidence=threshold)
         rows = read_rows(tmp_path / "out")
         accuracies.append(np.mean([manifest.classes[row["label"]] == key[:9] for key, row in rows.items()]))
-    print(accuracies, manifest.provenance["teacher"])
     assert manifest.splits["train"].read == 200
     assert 0.78 <= accuracies[0] < accuracies[1] < accuracies[2]
     assert len(list((tmp_path / "out/predictions").iterdir())) == 1

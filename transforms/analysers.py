@@ -41,4 +41,4 @@ def token_ids(text: Any, file: str, *, lowercase: bool, top_k: int | None, min_c
     tokens = tf.strings.split(tf.strings.lower(text, "utf-8") if lowercase else text)
     vocabulary = tft.vocabulary(tokens, top_k=top_k, frequency_threshold=min_count, vocab_filename=file)
     ids = tf.cast(tft.apply_vocabulary(tokens, vocabulary, default_value=-1) + FIRST_TOKEN_ID, tf.int32)
-    return tf.ensure_shape(ids.to_tensor(PADDING_ID, (None, length)), (None, length)) if length else ids
+    return tf.ensure_shape(ids.to_tensor(PADDING_ID, shape=(None, length)), (None, length)) if length else ids

@@ -17,7 +17,7 @@ from beam_jobs.recipe import Analysis
 from beam_jobs.stages import write
 from beam_jobs.stages.rank import Layout
 from prebatch.columns import Spec, spec_of
-from prebatch.errors import InputError
+from prebatch.errors import InputError, UsageError
 
 # Analysers reduce a batch before Beam sees it, so larger batches make less work.
 _BATCH_ROWS = 16_384
@@ -25,13 +25,16 @@ _BATCH_BYTES = 8 << 20
 
 
 @beam.ptransform_fn
-def analyse(shards: PCollection, job: Job, tasks: list[Task], settings: Analysis, layout: AsSingleton) -> PCollection:
+def analyse(ranked: PCollection, job: Job, tasks: list[Task], settings: Analysis, layout: AsSingleton) -> PCollection:
     """Gives one `results.Analysed`."""
     function = Function(settings, _first_columns(job, tasks))
     read, outputs = function.trace()
-    graph, assets = portable.analyse(
-        shards.pipeline, job, function, lambda graph: shards | step(_run_pass, job, layout, function, read, graph)
-    )
+
+    def run_pass(graph: AsSingleton) -> PCollection:
+        # The local runner deadlocks if a pass shares its shuffled pointers with a step that waits for the pass.
+        return ranked | beam.GroupByKey() | step(_run_pass, job, layout, function, read, graph)
+
+    graph, assets = portable.analyse(ranked.pipeline, job, function, run_pass)
     return graph | "Save" >> step(results.save, job, function, outputs, assets)
 
 
@@ -39,6 +42,8 @@ def _first_columns(job: Job, tasks: list[Task]) -> Spec:
     """tf.Transform needs the columns while the job is being put together, so the launcher decodes one row."""
     split, steps = job.recipe.training_splits[0], prepare.Steps(job.recipe)
     members = splits.members(job.recipe, split)
+    if job.recipe.splits and split not in job.recipe.splits:
+        raise UsageError(f"`analysis` runs over the split {split}, which `splits` leaves out. Add it there.")
     bad = None
     for task in tasks:
         for item in prepare.items(job, task):
@@ -47,7 +52,7 @@ def _first_columns(job: Job, tasks: list[Task]) -> Spec:
                 for finished in prepared.finished:
                     return write.with_labels(job, spec_of(finished.rows.schema))
                 bad = bad or next((record for record in prepared.dropped if record.is_bad), None)
-    cause = f" {bad.key} in {bad.file}: {bad.reason}." if bad else " Set training_splits, and keep it among `splits`."
+    cause = f" {bad.key} in {bad.file}: {bad.reason}." if bad else " Set training_splits, or loosen the filters."
     raise InputError(f"`analysis` runs over the split {split}, which has no rows.{cause}")
 
 
