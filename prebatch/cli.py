@@ -64,6 +64,7 @@ def _add_reader_commands(commands: Commands) -> None:
     inspect = commands.add_parser("inspect", help="show a dataset's splits, counts and columns")
     inspect.add_argument("dataset", metavar="DIR", help="a dataset's folder or URL")
     inspect.add_argument("--json", action="store_true", help="print JSON instead of a table")
+    inspect.add_argument("--html", metavar="FILE", help="also write a page with examples, plots and the recipe")
     inspect.set_defaults(run=_inspect)
 
     check = commands.add_parser("verify", help="check every byte of a dataset")
@@ -78,6 +79,12 @@ def _inspect(arguments: argparse.Namespace) -> None:
         print(json.dumps(summary.as_json(manifest), indent=2))
     else:
         print_summary(root, manifest, columns=True)
+    if arguments.html is not None:
+        from prebatch import report
+
+        url = storage.absolute(arguments.html)
+        report.write(root, manifest, url)
+        print(f"Wrote {summary.printable(url)}", file=sys.stderr)
 
 
 def _verify(arguments: argparse.Namespace) -> None:

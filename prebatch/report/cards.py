@@ -1,0 +1,102 @@
+"""One example as a card: its pictures, its texts, its label and its other values."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from prebatch.columns import DEFAULT_ROLES, STRING, Column
+from prebatch.manifest import Manifest, Split
+from prebatch.report import pictures
+from prebatch.report.markup import Html, clipped, tag
+
+_PICTURES = 4
+_TEXTS = 4
+_TEXT_CHARACTERS = 500
+_VALUES = 8
+_NUMBERS = 6
+_CLASSES_NAMED = 6
+
+
+class Cards:
+    def __init__(self, manifest: Manifest, split: Split) -> None:
+        roles = {**DEFAULT_ROLES, **manifest.recipe.get("roles", {})}
+        drawn = {name: role for name, column in split.columns.items() if (role := _role(column, roles.get(name)))}
+        self._classes = manifest.classes or []
+        self._drawn = dict(sorted(drawn.items(), key=lambda item: item[1] == "mask")[:_PICTURES])
+        self._texts = [name for name, column in split.columns.items() if column.dtype == STRING and name != "key"]
+        self._values = [
+            name
+            for name, column in split.columns.items()
+            if column.is_numeric and math.prod(column.shape) <= _NUMBERS
+            if name not in (*drawn, "label", "is_pseudo", "confidence")
+        ]
+
+    @property
+    def count(self) -> int:
+        """How many fill a few lines of the page."""
+        return 16 if len(self._drawn) == 1 else 12
+
+    def grid(self, rows: Iterable[Mapping[str, Any]]) -> Html:
+        if not (cards := [self._card(row) for row in rows]):
+            return tag("p.note", "These rows lie in stored batches too large to read for a report.")
+        return tag("div.cards" if len(self._drawn) == 1 else "div.cards wide", *cards)
+
+    def _card(self, row: Mapping[str, Any]) -> Html:
+        texts = (
+            tag(
+                "p.text",
+                tag("b", clipped(name)) if len(self._texts) > 1 else None,
+                clipped(row[name], _TEXT_CHARACTERS),
+                dir="auto",
+            )
+            for name in self._texts[:_TEXTS]
+        )
+        values = [f"{clipped(name)} {_numbers(row[name])}" for name in self._values[:_VALUES]]
+        confidence = f" {row['confidence']:.2f}" if isinstance(row.get("confidence"), np.floating) else ""
+        caption = tag(
+            "figcaption",
+            tag("strong", self._label(row["label"])) if isinstance(row.get("label"), np.ndarray | np.generic) else None,
+            tag("span.badge", "model-labelled" + confidence) if row.get("is_pseudo") is np.True_ else None,
+            tag("code", clipped(row["key"])) if "key" in row else None,
+            tag("small", " · ".join(values)) if values else None,
+        )
+        return tag("figure", self._pictures(row), *texts, caption)
+
+    def _pictures(self, row: Mapping[str, Any]) -> Html | None:
+        images, under = [], None
+        for name, role in self._drawn.items():
+            picture = pictures.overlay(row[name], under) if role == "mask" else pictures.thumbnail(row[name])
+            if under is None and role == "image":
+                under = picture
+            kind = "img.exact" if max(picture.shape[:2]) <= pictures.EXACT_SIDE else "img"
+            images.append(tag(kind, src=pictures.data_url(picture), alt=clipped(name), title=clipped(name)))
+        return tag("div.pictures", *images) if images else None
+
+    def _label(self, label: np.ndarray | np.generic) -> str:
+        if isinstance(label, np.integer):
+            return "no label" if label == -1 else class_name(self._classes, int(label))
+        if isinstance(label, np.ndarray) and label.shape == (len(self._classes),):
+            named = [
+                class_name(self._classes, at) + ("" if label[at] == 1 else f" {label[at]:.2f}")
+                for at in np.flatnonzero(label).tolist()
+            ]
+            return ", ".join(named[:_CLASSES_NAMED]) + ", …" * (len(named) > _CLASSES_NAMED) or "no class"
+        return f"label {_numbers(label)}"
+
+
+def class_name(classes: list[str], label: int) -> str:
+    return clipped(classes[label], 60) if 0 <= label < len(classes) else f"label {label}"
+
+
+def _role(column: Column, role: str | None) -> str | None:
+    """How to draw a column; None for one that is no picture, whatever its name."""
+    if len(column.shape) < 2 or 0 in column.shape:
+        return None
+    return role or ("image" if column.dtype == "uint8" and column.shape[2:] in ((1,), (3,)) else None)
+
+
+def _numbers(value: np.ndarray | np.generic) -> str:
+    items = [f"{item:.3g}" if isinstance(item, float) else str(item) for item in value.flat[:_NUMBERS].tolist()]
+    return f"[{', '.join(items)}{', …' * (value.size > _NUMBERS)}]" if value.ndim else items[0]
