@@ -14,6 +14,7 @@ from prebatch.errors import BadRecordError
 # 150 megapixels, above any camera's ordinary output; ImageNet's largest photo has about 60.
 MAX_PIXELS = 150_000_000
 
+_JPEG_END = b"\xff\xd9"
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM")
 # libjpeg's warnings that leave the pixels intact.
 _HARMLESS = ("extraneous bytes", "unknown JFIF revision", "Unknown Adobe color transform", "Invalid SOS")
@@ -45,9 +46,7 @@ def source_of(pixels: np.ndarray) -> bytes | memoryview | None:
 
 def _decode_rgb(data: bytes | memoryview) -> np.ndarray:
     if data[:2] == JPEG_START:
-        pixels = _decode_jpeg(data)
-        if pixels is not None:
-            return pixels
+        return _decode_jpeg(data)
     image = _load(data)
     if image.mode.startswith("I"):  # Pillow would clip 16-bit grey to white.
         return np.repeat((np.asarray(image) >> 8).astype(np.uint8)[..., None], 3, axis=2)
@@ -59,8 +58,8 @@ def decode_stored(data: bytes | memoryview) -> np.ndarray:
     return np.asarray(_load(data))
 
 
-def _decode_jpeg(data: bytes | memoryview) -> np.ndarray | None:
-    """Decodes strictly, because lenient decoders fill missing data with grey. None leaves it to Pillow."""
+def _decode_jpeg(data: bytes | memoryview) -> np.ndarray:
+    """Decodes strictly, because lenient decoders fill missing data with grey."""
     try:
         height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
         _check_size(height, width)
@@ -71,7 +70,20 @@ def _decode_jpeg(data: bytes | memoryview) -> np.ndarray | None:
         message = str(error)
         if "subsampling" not in message and not any(harmless in message for harmless in _HARMLESS):
             raise BadRecordError(f"damaged JPEG: {message}") from None
-    return None
+        return _decode_odd_jpeg(bytes(data))
+    return np.asarray(_load(data).convert("RGB"))
+
+
+def _decode_odd_jpeg(data: bytes) -> np.ndarray:
+    """libjpeg reports only its first complaint, so a harmless one could hide that the file was cut.
+
+    A whole image ignores bytes put before its end marker; a cut one decodes them as pixels.
+    """
+    body, marker, rest = data.rpartition(_JPEG_END)
+    pixels = np.asarray(_load(data).convert("RGB"))
+    if marker and not np.array_equal(pixels, _load(body + bytes(range(1, 255)) + marker + rest).convert("RGB")):
+        raise BadRecordError("damaged JPEG: premature end of data")
+    return pixels
 
 
 def _load(data: bytes | memoryview) -> Image.Image:

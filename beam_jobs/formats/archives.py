@@ -18,6 +18,7 @@ from prebatch.errors import InputError
 _BLOCK = tarfile.BLOCKSIZE
 _TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz")
 _MAX_TAR_HEADER_BYTES = 1 << 20  # Of a long name or a set of PAX attributes.
+_MAX_TAR_MEMBER_BYTES = 1 << 42
 _MAX_TAR_PADDING_BYTES = 4 << 20
 _EXTENDED_HEADERS = (b"L", b"K", b"x", b"g", b"X")
 _ZIP_HEADER = struct.Struct("<4s22xHH")
@@ -52,8 +53,8 @@ def entries(url: str) -> Iterator[tuple[str, IO[bytes]]]:
             with storage.open_read(file.url) as content:
                 yield inputs.relative(file.url, url), content
     elif is_zip(url):
-        with _open_zip(url) as archive:
-            for name, info in _zip_files(archive):
+        with open_zip(url) as archive:
+            for name, info in zip_files(archive):
                 with archive.open(info) as content:
                     yield name, content
     else:
@@ -84,8 +85,8 @@ def tar_members(stream: IO[bytes], label: str) -> Iterator[Member]:
         while (block := stream.read(_BLOCK)) != bytes(_BLOCK):
             header = tarfile.TarInfo.frombuf(block, "utf-8", "replace")
             size = int(extended.get(b"size", header.size))
-            if size < 0:
-                raise ValueError("a negative size")
+            if not 0 <= size <= _MAX_TAR_MEMBER_BYTES:
+                raise ValueError(f"a member claims {size:,} bytes")
             if header.type in _EXTENDED_HEADERS:
                 extended |= _extended_header(stream, header)
             else:
@@ -121,8 +122,10 @@ def _extended_header(stream: IO[bytes], header: tarfile.TarInfo) -> dict[bytes, 
 
 
 def zip_members(url: str) -> Iterator[Member]:
-    with _open_zip(url) as archive:
-        for name, info in _zip_files(archive):
+    with open_zip(url) as archive:
+        for name, info in zip_files(archive):
+            if not 0 <= info.header_offset <= archive.start_dir:
+                raise zipfile.BadZipFile(f"{name} lies outside the file")
             if info.flag_bits & 1 or info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
                 raise InputError(f"{url}: {name} is encrypted or not compressed with Deflate. Unpack the zip first.")
             yield Member(
@@ -200,7 +203,7 @@ def _normal(name: str) -> str:
 
 
 @contextlib.contextmanager
-def _open_zip(url: str) -> Iterator[zipfile.ZipFile]:
+def open_zip(url: str) -> Iterator[zipfile.ZipFile]:
     try:
         with storage.open_read(url) as file, zipfile.ZipFile(file) as archive:
             yield archive
@@ -208,7 +211,7 @@ def _open_zip(url: str) -> Iterator[zipfile.ZipFile]:
         raise InputError(f"{url} is cut short, damaged or not a zip archive ({error}). {_FETCH_AGAIN}") from None
 
 
-def _zip_files(archive: zipfile.ZipFile) -> Iterator[tuple[str, zipfile.ZipInfo]]:
+def zip_files(archive: zipfile.ZipFile) -> Iterator[tuple[str, zipfile.ZipInfo]]:
     named = ((_normal(info.filename), info) for info in archive.infolist() if not info.is_dir())
     return ((name, info) for name, info in named if not inputs.is_hidden(name))
 

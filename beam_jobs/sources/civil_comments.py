@@ -2,8 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Generator, Iterator
-from typing import IO, Annotated, Any, cast
+from collections.abc import Iterator
+from typing import Annotated, Any
 
 import pyarrow as pa
 import pydantic
@@ -85,12 +85,8 @@ def _open(where: dict[str, Any]) -> Table:
 
 @contextlib.contextmanager
 def _zipped(url: str, member: str) -> Iterator[Any]:
-    with contextlib.closing(cast(Generator[tuple[str, IO[bytes]]], archives.entries(url))) as entries:
-        try:
-            yield next(content for name, content in entries if name == member)
-        except Exception as error:
-            entries.throw(error)  # It knows which errors mean a damaged zip.
-            raise
+    with archives.open_zip(url) as archive, archive.open(dict(archives.zip_files(archive))[member]) as content:
+        yield content
 
 
 def _label_columns(table: Table, classes: list[str]) -> list[str]:
