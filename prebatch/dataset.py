@@ -48,7 +48,7 @@ def open(
     root = storage.absolute(path_or_url)
     options = Options.of(cache_dir, cache_bytes, read_ahead_bytes, connections, retries, timeout, decode_threads)
     with _requests(options):
-        manifest = storage.checked(root, lambda: manifests.read(root))
+        manifest = manifests.read(root)
     return Dataset(root, manifest, split, options)
 
 
@@ -62,7 +62,7 @@ class Dataset:
         self._split = manifest.splits[split]
         self._options = options = options or Options.of()
         with _requests(options):
-            self._index = storage.checked(root, lambda: Index(root, manifest, split))
+            self._index = Index(root, manifest, split)
         self._checked = Checked(self._index)
         self._cache = None
         if options.cache_dir and not storage.is_local(root):
@@ -92,7 +92,7 @@ class Dataset:
 
     def verify(self) -> None:
         """Checks every file of the dataset, in all splits. Raises `CorruptDataError`."""
-        storage.checked(self.root, lambda: manifests.read(self.root))
+        manifests.read(self.root)
         verify(self.root, self.manifest)
 
     def stats(self) -> dict[str, Any]:

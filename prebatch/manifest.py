@@ -95,6 +95,10 @@ def write(root: str, manifest: Manifest) -> None:
 
 
 def read(root: str) -> Manifest:
+    return storage.checked(root, lambda: _read(root))
+
+
+def _read(root: str) -> Manifest:
     url = storage.join(root, FILE_NAME)
     try:
         data = storage.read(url, 0, MAX_BYTES + 1)
@@ -112,7 +116,10 @@ def read(root: str) -> Manifest:
 
 def read_file(root: str, manifest: Manifest, path: str) -> bytes:
     """One of the dataset's smaller files, checked against the manifest."""
-    url, expected = storage.join(root, path), manifest.files[path]
+    return storage.checked(root, lambda: _read_file(storage.join(root, path), manifest.files[path]))
+
+
+def _read_file(url: str, expected: StoredFile) -> bytes:
     try:
         data = storage.read(url, 0, expected.size + 1)
     except FileNotFoundError:

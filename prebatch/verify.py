@@ -8,7 +8,7 @@ import xxhash
 from prebatch import storage, threads
 from prebatch.errors import CorruptDataError
 from prebatch.index import Index
-from prebatch.manifest import Manifest
+from prebatch.manifest import Manifest, StoredFile
 
 _PIECE_BYTES = 8 << 20
 _FILES_NAMED = 5
@@ -19,20 +19,14 @@ def verify(root: str, manifest: Manifest, on_checked: Callable[[int], object] | 
 
     def fault(path: str) -> str | None:
         url, expected = storage.join(root, path), manifest.files[path]
-        digest, size = xxhash.xxh3_64(), 0
         try:
-            with storage.open_read(url) as file:
-                while size <= expected.size and (piece := file.read(_PIECE_BYTES)):
-                    digest.update(piece)
-                    size += len(piece)
-        except FileNotFoundError:
-            return f"{url} is missing"
+            storage.checked(url, lambda: _check_file(url, expected))
+        except CorruptDataError as error:
+            return str(error)
         finally:
             if on_checked:
                 on_checked(expected.size)
-        if size != expected.size:
-            return f"{url} is damaged: it is {'shorter' if size < expected.size else 'longer'} than was written"
-        return None if digest.hexdigest() == expected.checksum else f"{url} is damaged: its checksum differs"
+        return None
 
     faults = [found for found in threads.mapped(fault, manifest.files, min(16, 2 * (os.cpu_count() or 1))) if found]
     if faults:
@@ -40,3 +34,18 @@ def verify(root: str, manifest: Manifest, on_checked: Callable[[int], object] | 
         raise CorruptDataError(f"{'; '.join(faults[:_FILES_NAMED])}{more}. Copy again, or rebuild.")
     for name in manifest.splits:
         Index(root, manifest, name)
+
+
+def _check_file(url: str, expected: StoredFile) -> None:
+    digest, size = xxhash.xxh3_64(), 0
+    try:
+        with storage.open_read(url) as file:
+            while size <= expected.size and (piece := file.read(_PIECE_BYTES)):
+                digest.update(piece)
+                size += len(piece)
+    except FileNotFoundError:
+        raise CorruptDataError(f"{url} is missing") from None
+    if size != expected.size:
+        raise CorruptDataError(f"{url} is damaged: it has {size:,} bytes, not {expected.size:,}")
+    if digest.hexdigest() != expected.checksum:
+        raise CorruptDataError(f"{url} is damaged: its checksum differs")
