@@ -1,29 +1,42 @@
 """Packaging. Dataflow stages this file to install prebatch on its workers."""
 
+import re
+from pathlib import Path
+
 from setuptools import find_packages, setup
 
-READER = ["numpy>=2", "pyarrow>=21", "xxhash>=3.4"]
+HERE = Path(__file__).parent
+READER = (HERE / "reader/requirements.txt").read_text().splitlines()
 BUILD = [
     "apache-beam[gcp]>=2.78,<3",
+    "array-record>=0.5; sys_platform == 'linux'",
+    "boto3>=1.34",
     "google-crc32c>=1.5",
-    "isal>=1.7",
     "opencv-python-headless>=4.10",
     "pillow>=11",
+    "protobuf>=6",
     "pydantic>=2.7",
     "pyyaml>=6",
     "scipy>=1.13",
-    "simplejpeg>=1.8",
+    "tensorflow>=2.21,<2.22",
+    "tensorflow-transform>=1.21,<1.22",
     "tqdm>=4.66",
+    "zlib-ng>=1.0",
 ]
+HUB = ["huggingface-hub", "keras>=3.15,<3.16", "keras-hub", "safetensors"]  # keras-hub does not import with Keras 3.16.
 DEVELOPMENT = [
     "build",
+    "flask",
+    "flask-cors",
+    "gcp-storage-emulator",
     "hypothesis",
     "jax",
+    "moto[s3]",
     "mypy",
     "psutil",
     "pytest",
+    "pytest-xdist",
     "ruff",
-    "tensorflow>=2.21,<2.22",
     "tensorflow-datasets",
     "tensorflow-text",
     "types-PyYAML",
@@ -32,13 +45,13 @@ DEVELOPMENT = [
 
 setup(
     name="prebatch",
-    version="0.1.0",
+    version=re.findall(r'__version__ = "(.+)"', (HERE / "prebatch/__init__.py").read_text())[0],
     description="Decode, filter, label and shuffle training data once; read it at memory-copy speed",
     license="Apache-2.0",
     python_requires=">=3.11",
     packages=find_packages(include=["prebatch*", "transforms*", "beam_jobs*", "runner_configs*"]),
-    package_data={"": ["*.yaml", "py.typed"]},
+    package_data={"": ["*.yaml", "*.css", "py.typed", "pom.xml"]},
     install_requires=READER + BUILD,
-    extras_require={"dev": DEVELOPMENT},
+    extras_require={"hub": HUB, "dev": DEVELOPMENT},
     entry_points={"console_scripts": ["prebatch = beam_jobs.cli:run_and_exit"]},
 )

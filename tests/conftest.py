@@ -1,5 +1,6 @@
 import os
 import pathlib
+import sys
 
 import hypothesis
 import pytest
@@ -12,6 +13,16 @@ os.environ.update(
     TF_CPP_MIN_LOG_LEVEL="3",
     JAX_PLATFORMS="cpu",
 )
+
+
+def _only_loopback(event, arguments):
+    """A client that slips past the settings above fails here, before it looks anything up. Models come from the hub."""
+    host = arguments[0] if event == "socket.getaddrinfo" else None
+    if host and host not in ("localhost", "127.0.0.1", "::1") and not str(host).endswith(("huggingface.co", ".hf.co")):
+        raise OSError(f"tests may not reach {host}")
+
+
+sys.addaudithook(_only_loopback)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")

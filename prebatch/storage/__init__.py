@@ -27,8 +27,10 @@ def _backend(url: str) -> Backend:
 
         return GcsFiles()
     if scheme == "s3":
-        from prebatch.storage.s3 import S3Files
-
+        try:
+            from prebatch.storage.s3 import S3Files
+        except ModuleNotFoundError:
+            raise UsageError(f"Reading {url} needs the reader's `s3` extra. Run: pip install botocore") from None
         return S3Files()
     if scheme in ("http", "https"):
         from prebatch.storage.http import HttpFiles
