@@ -40,8 +40,11 @@ def _add_commands(commands: cli.Commands) -> None:
         metavar="KEY=VALUE",
         help="set a recipe key; VALUE is YAML, KEY may be dotted",
     )
-    build.add_argument("--runner-config", default="local", metavar="NAME|FILE", help="where to run (default: local)")
+    build.add_argument(
+        "--runner-config", default="local", metavar="NAME|FILE", help="local (default), flink, dataflow, or YAML"
+    )
     build.add_argument("--overwrite", action="store_true", help="replace a different or damaged dataset in DIR")
+    build.add_argument("--dry-run", action="store_true", help="estimate examples, bytes and time from a sample")
     build.set_defaults(run=_build)
 
     recipes = commands.add_parser("recipes", help="list the built-in recipes, or print one to copy")
@@ -54,20 +57,26 @@ def _add_commands(commands: cli.Commands) -> None:
 
 
 def _build(arguments: argparse.Namespace) -> None:
-    from beam_jobs import recipe_files
-    from beam_jobs.build import build
+    from beam_jobs import build, recipe_files
 
     started = time.monotonic()
-    outcome = build(
-        arguments.recipe,
-        arguments.input,
-        arguments.output,
-        dict(map(recipe_files.parse_assignment, arguments.set)),
+    what = arguments.recipe, arguments.input, arguments.output, dict(map(recipe_files.parse_assignment, arguments.set))
+    if arguments.dry_run:
+        estimate, warnings = build.dry_run(*what)
+        print(estimate, flush=True)
+        for warning in warnings:
+            cli.warn(warning)
+        return
+    outcome = build.build(
+        *what,
         runner_config=arguments.runner_config,
         beam_flags=arguments.beam_flags,
         overwrite=arguments.overwrite,
         show_progress=True,
     )
+    if outcome.manifest is None:
+        print(f"Wrote the template {outcome.template}. It can run once; then repeat this command to clear staging.")
+        return
     print("Already built:" if outcome.was_built_already else f"Built in {time.monotonic() - started:,.0f} s:", end=" ")
     cli.print_summary(storage.absolute(arguments.output), outcome.manifest, columns=False)
 

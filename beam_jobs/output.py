@@ -1,18 +1,16 @@
 """Looks after the output folder: who may write to it, what may be replaced, and what is cleared away."""
 
-import contextlib
 import dataclasses
-import fcntl
-import os
 import re
-from collections.abc import Iterator
 
 from beam_jobs.job import STAGING, Job
 from prebatch import manifest as manifests
-from prebatch import storage
+from prebatch import storage, threads
 from prebatch.errors import CorruptDataError, NoDatasetError, PrebatchError, UsageError
 from prebatch.manifest import Manifest
 from prebatch.verify import verify
+
+_DELETES_AT_ONCE = 16
 
 # Only files with names that we give are ever deleted.
 _PARTIAL = r"(\.[0-9a-f]{12}\.partial)?"
@@ -23,35 +21,6 @@ _DATA = re.compile(
     rf"data/(?P<generation>[0-9a-f]{{32}})/([\w.-]+-\d+-of-\d+\.arrow|[\w-]+\.index|quarantine\.jsonl|transform/.+){_PARTIAL}"
 )
 _UNFINISHED_MANIFEST = re.compile(r"manifest\.json\.[0-9a-f]{12}\.partial")
-
-
-@contextlib.contextmanager
-def locked(output: str) -> Iterator[None]:
-    """Keeps other builds out of a local folder. The lock ends with the process, however that ends."""
-    if not storage.is_local(output):
-        yield
-        return
-    if os.path.exists(output) and not os.path.isdir(output):
-        raise UsageError(f"--output must be a folder, but {output} is a file.")
-    is_new = not os.path.exists(output)
-    os.makedirs(output, exist_ok=True)
-    descriptor = os.open(output, os.O_RDONLY)
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            is_new = False
-            raise PrebatchError(
-                f"Another build is writing to {output}. Wait for it, or choose another --output."
-            ) from None
-        except OSError:
-            pass  # Some network file systems cannot lock a folder. `publish` still refuses to replace another's work.
-        yield
-    finally:
-        if is_new:
-            with contextlib.suppress(OSError):
-                os.rmdir(output)  # Succeeds only if the build left nothing.
-        os.close(descriptor)
 
 
 def current(output: str, overwrite: bool = False) -> Manifest | None:
@@ -112,5 +81,5 @@ def _paths(output: str, folder: str) -> list[str]:
 
 
 def _remove(output: str, folder: str, ours: re.Pattern[str]) -> None:
-    for path in filter(ours.fullmatch, _paths(output, folder)):
-        storage.remove(storage.join(output, path))
+    urls = [storage.join(output, path) for path in _paths(output, folder) if ours.fullmatch(path)]
+    list(threads.mapped(storage.remove, urls, _DELETES_AT_ONCE))

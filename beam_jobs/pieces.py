@@ -57,8 +57,12 @@ class PieceWriter(contextlib.AbstractContextManager["PieceWriter"]):
             self._spool.close()
 
     @property
+    def size(self) -> int:
+        return self._spool.tell()
+
+    @property
     def is_full(self) -> bool:
-        return self._spool.tell() >= PIECE_BYTES or self.census.total >= PIECE_RECORDS
+        return self.size >= PIECE_BYTES or self.census.total >= PIECE_RECORDS
 
     def add(self, prepared: Prepared) -> None:
         for record in prepared.dropped:

@@ -1,7 +1,7 @@
 """From a unit's raw records to finished rows: route, decode, filter and preprocess."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -129,10 +129,13 @@ class Steps:
 
 
 def items(job: Job, task: Task) -> Iterator[Item]:
+    return routed(job.recipe, job.source(task).read(job.unit(task)), task.is_unlabelled)
+
+
+def routed(recipe: Recipe, stream: Iterable[Item], is_unlabelled: bool) -> Generator[Item]:
     """A unit's items after the rules that need only a key: `holdout`, `splits` and `subset`."""
-    recipe = job.recipe
-    holdout = None if task.is_unlabelled else recipe.holdout
-    subset = keylists.key_set(recipe.subset) if recipe.subset and not task.is_unlabelled else None
+    holdout = None if is_unlabelled else recipe.holdout
+    subset = keylists.key_set(recipe.subset) if recipe.subset and not is_unlabelled else None
     limited = set(recipe.subset_splits or splits.trained_on(recipe)) if subset else set()
 
     def split_of(split: str, key: str) -> str:
@@ -144,7 +147,7 @@ def items(job: Job, task: Task) -> Iterator[Item]:
     def is_left_out(split: str, key: str) -> bool:
         return subset is not None and split in limited and key not in subset
 
-    for item in job.source(task).read(job.unit(task)):
+    for item in stream:
         if isinstance(item, Record):
             split = split_of(item.split, _checked_key(item))
             if is_left_out(split, item.key):

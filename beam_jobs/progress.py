@@ -1,4 +1,4 @@
-"""The launcher's view of a running job: progress bars, and an early stop when too many records are bad."""
+"""The launcher's view of a running job: progress bars, a warning of a full disk, a stop on too many bad records."""
 
 import contextlib
 import json
@@ -9,7 +9,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from beam_jobs import signals
+from beam_jobs import estimate, signals
 from beam_jobs.job import Job
 from beam_jobs.stages import checks
 from prebatch import storage
@@ -19,6 +19,7 @@ from prebatch.storage import FileInfo
 _PHASES = {"predict": "Labelling", "stage": "Decoding", "analyse": "Analysing", "write": "Writing"}
 _FORMAT = "{desc:<9} {percentage:3.0f}%|{bar}| {elapsed}, {remaining} left{postfix}"
 _SECONDS_BETWEEN_LOG_LINES = 10
+_ROWS_TO_JUDGE_BY = 32
 
 
 @contextlib.contextmanager
@@ -45,6 +46,7 @@ class _Watcher:
         self._job, self._show = job, show
         self._seen: dict[str, tuple[FileInfo, dict[str, Any]]] = {}
         self._phase = 0
+        self._has_warned = False
         self._bar: tqdm[Any] | None = None
 
     def look(self) -> None:
@@ -66,13 +68,18 @@ class _Watcher:
 
     def _update(self, title: str, beats: list[dict[str, Any]]) -> None:
         total = max(beats[0]["total"], 1)
-        done, rows, bad = (sum(beat.get(key, 0) for beat in beats) for key in ("done", "rows", "bad"))
+        done, rows, bad, staged = (sum(beat.get(key, 0) for beat in beats) for key in ("done", "rows", "bad", "bytes"))
         if bad:
             # Until all is read, the number of records is a guess; doubling it keeps a borderline build going.
             at_most = 2 * rows * total // done if done * 50 > total else sys.maxsize
             first = next(beat["first_bad"] for beat in beats if beat.get("bad"))
             if problem := checks.too_many_bad(self._job.recipe, bad, at_most, first):
                 signals.stop(self._job, problem)
+        # The rest of staging is still to be written, and then all of it again as shards.
+        is_telling = self._show and staged and done and rows >= _ROWS_TO_JUDGE_BY and not self._has_warned
+        if is_telling and (warning := estimate.disk_shortage(self._job.output, 2 * staged * total / done - staged)):
+            tqdm.write(f"WARNING: {warning}", sys.stderr)
+            self._has_warned = True
         if self._show:
             if self._bar is None:
                 pause = 0 if sys.stderr.isatty() else _SECONDS_BETWEEN_LOG_LINES

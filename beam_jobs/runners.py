@@ -2,19 +2,22 @@
 
 import contextlib
 import importlib.resources
+import io
 import logging
 import os
+import socket
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from beam_jobs import recipe_files
+from beam_jobs import dataflow, recipe_files
 from beam_jobs.job import Job, Task
 from prebatch import storage
 from prebatch.errors import PrebatchError, UsageError, unknown
 
 # `DirectRunner` would download Prism or compile it. `FnApiRunner` is the local runner that it falls back on.
-_LOCAL_RUNNERS = {"directrunner", "direct", "switchingdirectrunner", "fnapirunner"}
+_LOCAL_RUNNERS = {"direct", "switchingdirect", "fnapi"}
+_RUNNERS = _LOCAL_RUNNERS | {"dataflow", "flink", "portable", "prism", "spark"}
 _LOCAL_RUNNER = "apache_beam.runners.portability.fn_api_runner.FnApiRunner"
 
 # Decoders release the GIL, so threads are enough for this many cores, and they start seconds sooner.
@@ -43,61 +46,81 @@ def config_flags(name_or_file: str) -> list[str]:
 class Runner:
     """Checks the options when made, before any work."""
 
-    def __init__(self, flags: Sequence[str], input_bytes: int) -> None:
-        with _quiet():
-            from apache_beam.options.pipeline_options import PipelineOptions
-
-            self.options = PipelineOptions(["--no_save_main_session", *flags])
-            given = _parsed(self.options, flags)
-        self.is_local = (given["runner"] or "direct").rpartition(".")[2].lower() in _LOCAL_RUNNERS
-        if self.is_local:
-            self._use_local_runner(given, flags, input_bytes)
+    def __init__(self, flags: Sequence[str], urls: Mapping[str, Any]) -> None:
+        """`urls` holds the input, the output and the recipe's keys, to check that workers can reach them."""
+        self._flags = ["--no_save_main_session", *flags]
+        given = _parsed(self._flags)
+        kind = (given["runner"] or "direct").rpartition(".")[2].lower().removesuffix("runner")
+        if kind not in _RUNNERS:
+            raise unknown("runner", given["runner"], (f"{name.capitalize()}Runner" for name in _RUNNERS))
+        self.is_local = kind in _LOCAL_RUNNERS
+        self.template: str | None = given["template_location"] if kind == "dataflow" else None
+        self._workers = given["direct_num_workers"] or usable_cores()
+        if self._workers < 0:
+            raise UsageError(f"--direct_num_workers must be 0, for all cores, or more, not {self._workers}.")
+        if kind == "dataflow":
+            self._flags += dataflow.extra_flags(given, urls)
+        elif kind == "portable" and given["job_endpoint"]:
+            _check_job_server(given["job_endpoint"])
 
     def run(self, job: Job, tasks: list[Task]) -> None:
         with _quiet():
             import apache_beam as beam
+            from apache_beam.options.pipeline_options import PipelineOptions
 
             from beam_jobs.pipeline import construct
 
-            pipeline = beam.Pipeline(options=self.options)
+            flags = self._local_flags(job) if self.is_local else self._flags
+            pipeline = beam.Pipeline(options=PipelineOptions(flags))
             construct(pipeline, job, tasks)
-            state = pipeline.run().wait_until_finish()
-        if state not in ("DONE", None):
+            result = pipeline.run()
+            if self.template:
+                return
+            try:
+                state = result.wait_until_finish()
+            except KeyboardInterrupt:
+                with contextlib.suppress(Exception):
+                    result.cancel()
+                raise
+        if state != "DONE":
             raise PrebatchError(f"The Beam job ended in the state {state}.")
 
-    def _use_local_runner(self, given: dict[str, Any], flags: Sequence[str], input_bytes: int) -> None:
-        from apache_beam.options.pipeline_options import DirectOptions, StandardOptions
-
-        self.options.view_as(StandardOptions).runner = _LOCAL_RUNNER
-        direct = self.options.view_as(DirectOptions)
-        if direct.direct_num_workers < 0:
-            raise UsageError(
-                f"--direct_num_workers must be 0, for all cores, or more, not {direct.direct_num_workers}."
-            )
-        direct.direct_num_workers = direct.direct_num_workers or usable_cores()
-        is_chosen = any(flag.startswith("--direct_running_mode") for flag in flags)
-        if (
-            not is_chosen
-            and direct.direct_num_workers > _MAX_THREADED_WORKERS
-            and input_bytes > _MIN_BYTES_FOR_PROCESSES
-        ):
-            direct.direct_running_mode = "multi_processing"
+    def _local_flags(self, job: Job) -> list[str]:
+        is_large = self._workers > _MAX_THREADED_WORKERS and job.input_bytes > _MIN_BYTES_FOR_PROCESSES
+        # `in_memory` runs its workers as threads of this process, with no sockets between them.
+        default_mode = f"--direct_running_mode={'multi_processing' if is_large else 'in_memory'}"
+        return [default_mode, *self._flags, f"--runner={_LOCAL_RUNNER}", f"--direct_num_workers={self._workers}"]
 
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _parsed(options: Any, flags: Sequence[str]) -> dict[str, Any]:
-    """Beam would drop a misspelt flag with a warning that we hide."""
-    known = options.get_all_options()
-    for flag in flags:
-        name = flag.lstrip("-").partition("=")[0]
-        if flag.startswith("--") and not any(
-            option in known for option in (name, name + "s", name.removeprefix("no_"))
-        ):
+def _parsed(flags: list[str]) -> dict[str, Any]:
+    """Beam would drop a misspelt flag with a warning that we hide, and exit by itself on a bad value."""
+    with _quiet(), contextlib.redirect_stderr(io.StringIO()) as complaint:
+        from apache_beam.options.pipeline_options import PipelineOptions
+
+        try:
+            known = PipelineOptions(flags).get_all_options()
+            given = PipelineOptions(flags).get_all_options(retain_unknown_options=True)
+        except SystemExit:
+            raise UsageError(f"Beam flags: {complaint.getvalue().rpartition('error: ')[2].strip()}.") from None
+    if "portable" not in str(known["runner"]).lower():  # A job server has options of its own.
+        for name in given.keys() - known.keys():
             raise unknown("Beam flag", name, known)
     return known
+
+
+def _check_job_server(endpoint: str) -> None:
+    host, _, port = endpoint.rpartition(":")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+    except (OSError, ValueError) as error:
+        raise UsageError(
+            f"No Beam job server answers at {endpoint} ({error}). Start one, as `make flink` does, or pass "
+            "--job_endpoint=HOST:PORT after `--`."
+        ) from None
 
 
 @contextlib.contextmanager

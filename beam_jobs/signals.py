@@ -10,10 +10,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from beam_jobs.job import Job
-from prebatch import storage
-from prebatch.errors import PrebatchError, describe
+from prebatch import __version__, storage
+from prebatch.errors import PrebatchError, UsageError, describe
 
 HEARTBEAT_SUFFIX = ".heartbeat"
+GO = "go"
 
 
 class Stopped(Exception):
@@ -47,6 +48,10 @@ def failure(job: Job) -> str | None:
 def reporting(job: Job) -> Iterator[None]:
     """Hands a worker's error to the launcher, which would otherwise get it buried in the runner's own."""
     try:
+        if (launcher := job.provenance["libraries"]["prebatch"]) != __version__:
+            raise UsageError(
+                f"A worker has prebatch {__version__}, but the launcher has {launcher}. Update the workers."
+            )
         yield
     except Stopped:
         raise
@@ -76,7 +81,7 @@ class Heartbeat:
 
 
 def _go_file(job: Job) -> str:
-    return storage.join(job.run_folder, "go")
+    return storage.join(job.run_folder, GO)
 
 
 def _failure_file(job: Job) -> str:

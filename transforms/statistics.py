@@ -34,8 +34,8 @@ def mean_and_deviation(sums: np.ndarray) -> dict[str, list[float]]:
 
 def class_figures(counts: Sequence[int], multi_hot_rows: int | None = None) -> dict[str, Any]:
     """Weights under which every class that occurs counts the same, and the mean label weighs 1."""
-    share = sum(counts) / max(np.count_nonzero(counts), 1)
-    figures = {"counts": list(counts), "weights": [float(share / count) if count else 0.0 for count in counts]}
+    share = sum(counts) / max(sum(count > 0 for count in counts), 1)
+    figures = {"counts": list(counts), "weights": [share / count if count else 0.0 for count in counts]}
     if multi_hot_rows is not None:
         figures["positive_weights"] = [(multi_hot_rows - count) / count if count else 0.0 for count in counts]
     return figures

@@ -54,8 +54,8 @@ def _build(folder: pathlib.Path, recipe: str, keys: dict[str, Any]) -> None:
     print(
         f"\n$ {shlex.join(['prebatch', 'build', recipe, '--input', input, '--output', output, *settings])}", flush=True
     )
-    manifest = build(recipe, input, output, keys, overwrite=True, show_progress=True).manifest
-    cli.print_summary(output, manifest, columns=False)
+    build(recipe, input, output, keys, overwrite=True, show_progress=True)
+    cli.print_summary(output, prebatch.open(output).manifest, columns=False)
 
 
 def _read_back(folder: pathlib.Path, truth: dict[str, str]) -> None:

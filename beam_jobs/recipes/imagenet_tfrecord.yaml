@@ -15,4 +15,4 @@ online:
   test: resize_small(256)|crop(224)|-1_to_1
 expected:
   # How many of the 1,281,167 training images fall to `val` depends on the program that wrote the shards.
-  examples: {train: null, val: null, test: 50000}
+  examples: {train: null, val: null, trainval: 1281167, test: 50000}

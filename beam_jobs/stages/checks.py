@@ -66,9 +66,10 @@ def _shortfalls(recipe: Recipe, read: Mapping[str, int]) -> list[str]:
     warnings = []
     for split, count in recipe.expected.examples.items():
         is_divided = recipe.holdout and split == recipe.training_splits[0]
-        found = read.get(split, 0) + (read.get(HELD_OUT, 0) if is_divided else 0)
-        if not splits.is_wanted(recipe, split) or (is_divided and not splits.is_wanted(recipe, HELD_OUT)):
+        sources = [split, HELD_OUT] if is_divided else splits.members(recipe, split)
+        if not all(splits.is_wanted(recipe, source) for source in sources):
             continue
+        found = sum(read.get(source, 0) for source in sources)
         if not found:
             warnings.append(f"The split {split} is missing from the input.")
         elif count and found < count:

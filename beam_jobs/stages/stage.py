@@ -28,36 +28,53 @@ class Piece(NamedTuple):
 
 
 def stage_unit(task: Task, job: Job) -> Iterator[Piece]:
-    heartbeat, before = Heartbeat(job, "stage", str(task.number), job.input_bytes), Census()
-
-    def report(position: int, census: Census, final: bool = False) -> None:
-        bad, first = before.quarantined.total() + census.quarantined.total(), before.first_bad or census.first_bad
-        if problem := checks.too_many_bad(job.recipe, bad, math.inf, first):
-            raise InputError(problem)
-        heartbeat.beat(min(position, task.size), before.total + census.total, final=final, bad=bad, first_bad=first)
-
-    used, is_last = 0, False
+    progress, used = _Progress(job, task), 0
     with contextlib.ExitStack() as stack:
-        groups: Iterator[Prepared] | None = None
+        groups: Iterator[Prepared] | None = None  # Started at the first piece that is not there yet.
         for number in itertools.count():
             ledger = None if groups else _finished(job, task.number, number)
             if ledger is None:
                 groups = groups or stack.enter_context(contextlib.closing(_prepared(job, task, skip=used)))
-                with PieceWriter(job, task.number, number) as writer:
-                    is_last = True
-                    for prepared in groups:
-                        writer.add(prepared)
-                        used += prepared.items
-                        report(prepared.position, writer.census)
-                        if writer.is_full:
-                            is_last = False
-                            break
-                    ledger = writer.finish(used, is_last)
-            used, before = ledger.items, Census.merged([before, ledger.census])
+                ledger = _write_piece(PieceWriter(job, task.number, number), groups, used, progress)
+            used = ledger.items
+            progress.add(ledger, task.size if ledger.is_last else None)
             yield Piece(task.number, number, ledger.census)
             if ledger.is_last:
-                break
-    report(task.size, Census(), final=True)
+                return
+
+
+class _Progress:
+    """Reports on a unit, and fails it as soon as it alone has too many bad records."""
+
+    def __init__(self, job: Job, task: Task) -> None:
+        self._job, self._task = job, task
+        self._heartbeat = Heartbeat(job, "stage", str(task.number), job.input_bytes)
+        self._census, self._staged = Census(), 0
+
+    def add(self, ledger: Ledger, position: int | None) -> None:
+        self._census = Census.merged([self._census, ledger.census])
+        self._staged += ledger.rows_bytes
+        if position is not None:
+            self.report(position, Census(), 0, final=True)
+
+    def report(self, position: int, unfinished: Census, spooled: int, final: bool = False) -> None:
+        bad = self._census.quarantined.total() + unfinished.quarantined.total()
+        first = self._census.first_bad or unfinished.first_bad
+        if problem := checks.too_many_bad(self._job.recipe, bad, math.inf, first):
+            raise InputError(problem)
+        done, rows = min(position, self._task.size), self._census.total + unfinished.total
+        self._heartbeat.beat(done, rows, final=final, bad=bad, first_bad=first, bytes=self._staged + spooled)
+
+
+def _write_piece(writer: PieceWriter, groups: Iterator[Prepared], used: int, progress: _Progress) -> Ledger:
+    with writer:
+        for prepared in groups:
+            writer.add(prepared)
+            used += prepared.items
+            progress.report(prepared.position, writer.census, writer.size)
+            if writer.is_full:
+                return writer.finish(used, is_last=False)
+        return writer.finish(used, is_last=True)
 
 
 def _finished(job: Job, unit: int, number: int) -> Ledger | None:

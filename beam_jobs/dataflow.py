@@ -1,0 +1,49 @@
+"""Checks a Dataflow launch up front. Left to itself, Beam would run `gcloud` for a region and create a bucket."""
+
+import pathlib
+import uuid
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from prebatch import storage
+from prebatch.errors import UsageError
+
+_REQUIRED = {"project": "ID", "region": "REGION", "temp_location": "gs://BUCKET/tmp"}
+_SETUP_FILE = pathlib.Path(__file__).parents[1] / "setup.py"
+
+
+def extra_flags(options: Mapping[str, Any], urls: Mapping[str, Any]) -> list[str]:
+    """`urls` holds the input, the output and the recipe's keys."""
+    if missing := [f"--{name}={example}" for name, example in _REQUIRED.items() if not options[name]]:
+        raise UsageError(f"Dataflow needs {' and '.join(missing)}. Add that after `--`, or to the runner config.")
+    for name in ("temp_location", "staging_location"):
+        if options[name] and not options[name].startswith("gs://"):
+            raise UsageError(f"--{name} must be a folder in a bucket, such as gs://BUCKET/tmp, not {options[name]}.")
+    for name, url in _local_files(urls):
+        raise UsageError(
+            f"Dataflow's workers cannot reach {url} ({name}). Put it in a bucket, or in the workers' image."
+        )
+    try:
+        probe = storage.join(storage.absolute(options["temp_location"]), f"prebatch-{uuid.uuid4().hex}")
+        storage.write(probe, b"")
+        storage.remove(probe)
+    except OSError as error:
+        raise UsageError(f"Cannot write to --temp_location={options['temp_location']}: {error}") from None
+
+    if any(options[name] for name in ("sdk_container_image", "setup_file", "extra_packages")):
+        return []
+    if not _SETUP_FILE.exists():
+        raise UsageError(
+            "Dataflow's workers need prebatch. Pass --sdk_container_image with an image built from "
+            "runner_configs/Dockerfile, or --setup_file with the setup.py of a checkout."
+        )
+    return [f"--setup_file={_SETUP_FILE}"]
+
+
+def _local_files(values: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    for name, value in values.items():
+        for item in value if isinstance(value, list) else [value]:
+            if isinstance(item, dict):
+                yield from _local_files(item)
+            elif isinstance(item, str) and storage.is_local(item) and (item.startswith("/") or ".py:" in item):
+                yield name, item

@@ -1,0 +1,108 @@
+"""`build --dry-run`: what a build would take, from a sample of its input."""
+
+import contextlib
+import dataclasses
+import os
+import shutil
+import time
+
+from beam_jobs import keylists, prepare, runners, splits
+from beam_jobs.job import Job, Task
+from beam_jobs.source import Source, Unit
+from prebatch import storage
+from prebatch.summary import size_text
+
+_UNITS_SAMPLED = 16
+_SAMPLE_SECONDS = 8.0
+# What staging, ranking and writing add to decoding, and Beam's start: from benchmarks/build.py and text.py.
+_SECONDS_PER_STORED_BYTE = 5e-9
+_SECONDS_PER_ROW = 1e-5
+_START_SECONDS = 5.0
+
+
+@dataclasses.dataclass
+class Estimate:
+    sampled: int = 0
+    read: float = 0
+    examples: float = 0
+    quarantined: float = 0
+    staging_bytes: float = 0
+    output_bytes: float = 0
+    seconds: float = 0
+    cores: int = 1
+    notes: list[str] = dataclasses.field(default_factory=list)
+
+    def __str__(self) -> str:
+        duration = f"{self.seconds / 3600:.1f} hours" if self.seconds > 5400 else f"{self.seconds / 60:.1f} minutes"
+        lines = [
+            f"Estimated from {self.sampled:,} records; nothing was written.",
+            f"  examples  {self.examples:,.0f} of {self.read:,.0f} records, {self.quarantined:,.0f} undecodable",
+            f"  output    {size_text(self.output_bytes)}",
+            f"  staging   {size_text(self.staging_bytes)} more, until the build ends",
+            f"  time      {f'{self.seconds:.0f} seconds' if self.seconds < 90 else duration} on {self.cores} cores like these",
+        ]
+        return "\n".join(lines + self.notes)
+
+
+def estimate(job: Job, units: list[tuple[Unit, bool]]) -> Estimate:
+    """Units come sorted by size. Each run of them is judged by its middle one, decoded for a moment."""
+    result, recipe = Estimate(cores=runners.usable_cores()), job.recipe
+    count, decoding = min(len(units), _UNITS_SAMPLED), 0.0
+    for stratum in range(count):
+        alike = units[stratum * len(units) // count : (stratum + 1) * len(units) // count]
+        unit, is_unlabelled = alike[len(alike) // 2]
+        source = job.source(Task(0, 0, 0, unit.size, is_unlabelled))
+        size = sum(unit.size for unit, _ in alike)
+        decoding += _sample(job, source, unit, is_unlabelled, size, _SAMPLE_SECONDS / count, result)
+
+    copied = len(keylists.read_keys(recipe.labelled)) / max(result.examples, 1) if recipe.labelled else 0
+    result.output_bytes = result.staging_bytes * (1 + min(copied, 1))
+    work = decoding + result.output_bytes * _SECONDS_PER_STORED_BYTE + result.read * _SECONDS_PER_ROW
+    result.seconds = _START_SECONDS + work / min(result.cores, 2 * len(units))
+    if recipe.pseudo_labels:
+        result.notes.append("Not counted: a teacher's time, and rows that its confidence would filter out.")
+    if splits.relabels(recipe) and splits.unions(recipe):
+        result.notes.append("Not counted: the relabelled copy of held-out rows.")
+    return result
+
+
+def disk_shortage(output: str, needed: float) -> str | None:
+    """A warning, if a local output's disk has no room for that many more bytes."""
+    if not storage.is_local(output):
+        return None
+    folder = output
+    while not os.path.exists(folder):
+        folder = os.path.dirname(folder)
+    free = shutil.disk_usage(folder).free
+    if needed <= free:
+        return None
+    return (
+        f"The disk will not hold this build: it needs about {size_text(needed)} more, staging included, and "
+        f"{output} has {size_text(free)} free. Make room, store smaller images, or set `codecs`."
+    )
+
+
+def _sample(
+    job: Job, source: Source, unit: Unit, is_unlabelled: bool, size: int, seconds: float, result: Estimate
+) -> float:
+    """Adds what `size` bytes of input like this unit would give. Returns the seconds to decode them."""
+    steps, started, position = prepare.Steps(job.recipe), time.perf_counter(), unit.size
+    kept = bad = dropped = stored = 0
+    with contextlib.closing(prepare.routed(job.recipe, source.read(unit), is_unlabelled)) as items:
+        for group in prepare.grouped(items):
+            prepared = steps.prepare(source, group)
+            kept += sum(len(finished.rows) for finished in prepared.finished)
+            stored += sum(finished.rows.nbytes for finished in prepared.finished)
+            dropped += len(prepared.dropped)
+            bad += sum(record.is_bad for record in prepared.dropped)
+            # A source that reports no position has to be read to the end of the unit.
+            if time.perf_counter() - started > seconds and 0 < prepared.position < unit.size:
+                position = prepared.position
+                break
+    scale = size / position if position else 1
+    result.sampled += kept + dropped
+    result.read += (kept + dropped) * scale
+    result.examples += kept * scale
+    result.quarantined += bad * scale
+    result.staging_bytes += stored * scale
+    return (time.perf_counter() - started) * scale

@@ -1,0 +1,14 @@
+# The workers' image. Build it from the repository's root:
+#   docker build -f runner_configs/Dockerfile -t IMAGE .
+# Python and Beam must be the launcher's: the same Python minor version, and Beam as in constraints.txt.
+ARG PYTHON=3.11
+ARG BEAM=2.78.0
+FROM apache/beam_python${PYTHON}_sdk:${BEAM} AS beam
+
+FROM python:${PYTHON}-slim
+COPY --from=beam /opt/apache/beam /opt/apache/beam
+COPY . /src
+# Add `--build-arg EXTRAS=[hub]` for hf:// teachers. Install your plug-ins in an image based on this one.
+ARG EXTRAS=""
+RUN pip install --no-cache-dir --constraint /src/constraints.txt "/src${EXTRAS}" && rm -rf /src
+ENTRYPOINT ["/opt/apache/beam/boot"]

@@ -1,0 +1,31 @@
+import pytest
+
+from beam_jobs import build as building
+from beam_jobs import estimate
+from beam_jobs.cli import main
+from tests import photos, plugins
+from tests.builds import build
+
+
+def test_a_dry_run_is_close_to_the_build_and_writes_nothing(tmp_path, capsys):
+    keys = {"count": 4000, "units": 80, "width": 500, "filters": ["tests.plugins:is_even"]}
+    arguments = str(plugins.recipe_file(tmp_path)), "/unused", str(tmp_path / "out")
+    found, warnings = building.dry_run(*arguments, keys)
+    assert (found.sampled, warnings) == (800, [])
+    assert not (tmp_path / "out").exists()
+
+    manifest = build(*arguments, **keys)
+    assert (found.read, found.examples) == (4000, manifest.splits["train"].examples)
+    assert found.output_bytes == pytest.approx(sum(file.size for file in manifest.files.values()), rel=0.05)
+
+
+def test_a_large_unit_is_judged_by_its_start(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(estimate, "_SAMPLE_SECONDS", 0)
+    photos.write(tmp_path, {"train.tar": photos.train_tar(photos.training_images(300, photos.WNIDS[:1]))})
+    assert main(["build", "imagenet", "--input", str(tmp_path), "--output", str(tmp_path / "out"), "--dry-run"]) == 0
+    printed = capsys.readouterr()
+    lines = {line.split()[0]: line.split()[1:] for line in printed.out.splitlines()}
+    assert lines["Estimated"][1] == "32"
+    assert int(lines["examples"][0]) == pytest.approx(300, rel=0.15)
+    assert float(lines["output"][0]) == pytest.approx(300 * 0.196608, rel=0.15)
+    assert "WARNING: Found 1 of 1,000 classes" in printed.err
