@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import datetime
 import os
 import shutil
 import time
@@ -33,13 +34,12 @@ class Estimate:
     notes: list[str] = dataclasses.field(default_factory=list)
 
     def __str__(self) -> str:
-        duration = f"{self.seconds / 3600:.1f} hours" if self.seconds > 5400 else f"{self.seconds / 60:.1f} minutes"
         lines = [
             f"Estimated from {self.sampled:,} records; nothing was written.",
             f"  examples  {self.examples:,.0f} of {self.read:,.0f} records, {self.quarantined:,.0f} undecodable",
             f"  output    {size_text(self.output_bytes)}",
             f"  staging   {size_text(self.staging_bytes)} more, until the build ends",
-            f"  time      {f'{self.seconds:.0f} seconds' if self.seconds < 90 else duration} on {self.cores} cores like these",
+            f"  time      {datetime.timedelta(seconds=round(self.seconds))} on {self.cores} cores like these",
         ]
         return "\n".join(lines + self.notes)
 

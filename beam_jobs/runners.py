@@ -20,9 +20,9 @@ _LOCAL_RUNNERS = {"direct", "switchingdirect", "fnapi"}
 _RUNNERS = _LOCAL_RUNNERS | {"dataflow", "flink", "portable", "prism", "spark"}
 _LOCAL_RUNNER = "apache_beam.runners.portability.fn_api_runner.FnApiRunner"
 
-# Decoders release the GIL, so threads are enough for this many cores, and they start seconds sooner.
-_MAX_THREADED_WORKERS = 8
-_MIN_BYTES_FOR_PROCESSES = 1 << 30
+# About a tenth of a photo's work holds the GIL, so threads are enough for a few cores. They start seconds sooner.
+_MAX_THREADED_WORKERS = 4
+_MIN_BYTES_FOR_PROCESSES = 512 << 20
 
 
 def config_flags(name_or_file: str) -> list[str]:

@@ -28,7 +28,7 @@ def forked(words, output, prepare):
 
 
 def on_file_operations(output, act):
-    """Calls `act(path)` just before a file in the output is created, renamed or deleted. Heartbeats vary, so not those."""
+    """Calls `act(path)` just before a file in the output is created, renamed or deleted; heartbeats aside."""
 
     def hook(event, arguments):
         is_change = event in ("os.rename", "os.remove") or (event == "open" and arguments[1] == "w")

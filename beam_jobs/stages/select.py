@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 import numpy as np
 
 from beam_jobs import ledgers, pointers, splits
+from beam_jobs import usable as usable_labels
 from beam_jobs.job import Job
 from beam_jobs.ledgers import Census
 from beam_jobs.splits import Part
@@ -48,7 +49,7 @@ def join(group: tuple[int, Iterable[Parcel]], job: Job, census: Census) -> Itera
     origin = job.recipe.pseudo_labels
     if job.recipe.labelled or not (origin and origin.label_key):
         for rows in by_split.values():
-            rows["is_labelled"] = bool(job.recipe.unlabelled and not job.recipe.labelled)
+            rows["is_labelled"] = usable_labels.without_a_list(job.recipe)
     for parcel in parcels:  # A second pass, so that a table far larger than the dataset is never held.
         if parcel.kind == PREDICTIONS:
             for split in splits.trained_on(job.recipe) & by_split.keys():
@@ -136,7 +137,7 @@ def _label(job: Job, part: Part, rows: np.ndarray, counts: collections.Counter[t
         rows["confidence"] = 1
         return rows
 
-    usable = rows["is_labelled"] & (truth != NO_LABEL)
+    usable = usable_labels.has_usable_label(rows)
     if origin and len(lacking := rows[~usable & (rows["prediction"] == NO_LABEL)]):
         raise InputError(
             f"{origin.table or 'The input'} has no prediction for {ledgers.key_of(job, lacking[0])!r}"
