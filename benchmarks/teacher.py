@@ -30,8 +30,12 @@ def write_photos(folder: pathlib.Path, count: int) -> None:
         coarse.resize((500, 375), Image.Resampling.BICUBIC).save(folder / f"{number}.jpg", quality=85)
 
 
-def bare_rate(teacher: str, count: int) -> float:
-    """Images a second through the compiled model, on one batch of floats that is already in memory."""
+def clocks() -> np.ndarray:
+    return np.array([time.perf_counter(), time.process_time()])
+
+
+def bare_rates(teacher: str, count: int) -> np.ndarray:
+    """Images a second and a CPU second through the compiled model, on one batch of floats that is already in memory."""
     tf = quiet_import.with_tensorflow("tensorflow")
     from beam_jobs.teacher import models
 
@@ -39,19 +43,19 @@ def bare_rate(teacher: str, count: int) -> float:
     images = tf.random.normal((BATCH, *(side or 224 for side in model.shape[1:3]), 3))
     run = tf.function(model.call, autograph=False)
     run(images).numpy()
-    batches, started = max(count // BATCH, 1), time.perf_counter()
+    batches, started = max(count // BATCH, 1), clocks()
     for _ in range(batches):
         run(images).numpy()
-    return batches * BATCH / (time.perf_counter() - started)
+    return batches * BATCH / (clocks() - started)
 
 
-def labelling_rate(teacher: str, folder: pathlib.Path, count: int) -> float:
+def labelling_rates(teacher: str, folder: pathlib.Path, count: int) -> np.ndarray:
     moments, predict_unit = [], predict.predict_unit
 
     def timed(*arguments):
-        moments.append(time.perf_counter())
+        moments.append(clocks())
         part = predict_unit(*arguments)
-        moments.append(time.perf_counter())
+        moments.append(clocks())
         return part
 
     predict.predict_unit = timed  # The local runner's workers are threads of this process.
@@ -61,7 +65,7 @@ def labelling_rate(teacher: str, folder: pathlib.Path, count: int) -> float:
         build("image_folder", str(folder / "photos"), str(folder / "dataset"), keys, beam_flags=flags)
     finally:
         predict.predict_unit = predict_unit
-    return count / (max(moments) - min(moments))
+    return count / np.ptp(moments, axis=0)
 
 
 def main() -> None:
@@ -71,10 +75,16 @@ def main() -> None:
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         write_photos(pathlib.Path(scratch, "photos"), arguments.photos)
-        bare = bare_rate(arguments.teacher, arguments.photos)
-        labelling = labelling_rate(arguments.teacher, pathlib.Path(scratch), arguments.photos)
-    print(f"{'bare model':<12}{bare:8.1f} images/s")
-    print(f"{'labelling':<12}{labelling:8.1f} images/s  {labelling / bare:.0%} of the bare model (target: 80%)")
+        bare = bare_rates(arguments.teacher, arguments.photos)
+        labelling = labelling_rates(arguments.teacher, pathlib.Path(scratch), arguments.photos)
+    print(f"{'images':<14}{'a second':>10}{'a CPU second':>14}")
+    for name, rates, form in (
+        ("bare model", bare, ".1f"),
+        ("labelling", labelling, ".1f"),
+        ("ratio", labelling / bare, ".0%"),
+    ):
+        print(f"{name:<14}{rates[0]:>10{form}}{rates[1]:>14{form}}")
+    print("The target is 80%.")
 
 
 if __name__ == "__main__":

@@ -129,7 +129,8 @@ def test_other_selections_reuse_the_table_without_tensorflow(photos, teacher, tm
     changes += ["stored_batch=2", f"pseudo_labels.teacher={shutil.copytree(teacher, tmp_path / 'moved')}"]
     script = "import sys; from beam_jobs import cli; sys.exit(cli.main(sys.argv[1:]) or 'tensorflow' in sys.modules)"
     command = ["build", "image_folder", f"--input={photos}", f"--output={tmp_path / 'out'}", "--overwrite"]
-    subprocess.run([sys.executable, "-c", script, *command, *(f"--set={one}" for one in changes)], check=True)
+    summary = subprocess.check_output([sys.executable, "-c", script, *command, *(f"--set={one}" for one in changes)])
+    assert str(tmp_path / "out" / first.provenance["teacher"]["predictions"]) in summary.decode()
     confident = {key for key, confidence in zip(table["key"], table["confidence"], strict=True) if confidence >= 0.5}
     assert set(read_rows(tmp_path / "out")) == confident
     assert 0 < len(confident) < 12

@@ -39,7 +39,8 @@ def publish(
         storage.write(storage.join(job.output, described[name].index), index, durable=True)
         files[described[name].index] = StoredFile.of(index)
 
-    artifacts, attributes = {}, job.attributes
+    artifacts: dict[str, str] = {}
+    attributes = job.attributes
     if analysed:
         files |= analysed.files
         artifacts |= analysed.artifacts
@@ -60,6 +61,7 @@ def publish(
     }
     if "teacher" in provenance:
         provenance["teacher"] = provenance["teacher"] | predict.description(job)
+        artifacts["predictions"] = provenance["teacher"]["predictions"]
     manifest = Manifest(job.fingerprint, job.keys, described, files, job.classes, attributes, artifacts, provenance)
     output.publish(job, checks.reviewed(job, manifest))
     yield job.fingerprint
