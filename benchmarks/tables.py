@@ -1,0 +1,159 @@
+"""The results as Markdown. A figure is the median of the rounds, with the least and the most in brackets."""
+
+import math
+import statistics
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from benchmarks.building import POOL
+from benchmarks.reading import COPY
+from benchmarks.rows import TITLES
+
+Results = dict[str, dict[str, Any]]
+
+_READING = """\
+Batches of 128, as NumPy arrays. Every reader's first epoch was checked, untimed, to hold each stored row once and
+in a shuffled order. CPU is that of all processes. Ratios are taken within a round. Each peer stores a row as one raw
+record, and is measured in the setting that cost it the least CPU. Warm figures are for whole epochs after the first.
+Cold figures are for the first epoch, from opening to its end, after the files were dropped from the page cache; a
+virtual machine's host may still cache them. They include start-up, which for FFCV is mostly compiling. No figure
+includes imports. Memory is what reading adds, with its queues full and mapped files aside.
+tf.data decodes JPEGs, so it has only the images."""
+
+
+def markdown(results: dict[str, Any]) -> str:
+    parts = ["# Benchmarks", ", ".join(map(str, results["machine"].values())) + ". " + __doc__.partition(". ")[2]]
+    if reading := results.get("reading"):
+        parts += ["## Reading", _READING]
+        for kind, readers in reading.items():
+            parts += [
+                f"### {TITLES[kind]}, {readers[COPY]['rows']:,} rows",
+                _warm(readers),
+                _cold(readers),
+                _tried(readers),
+            ]
+        parts += ["### Formats and versions", _formats(next(iter(reading.values())))]
+    if resume := results.get("resume"):
+        parts += ["## Resuming", _resume(resume)]
+    if building := results.get("building"):
+        parts += [
+            "## Building",
+            "Whole commands with the same kernels. Only prebatch and TFDS shuffle.",
+            _building(building),
+        ]
+    return "\n\n".join(parts) + "\n"
+
+
+def number(value: float) -> str:
+    """Three significant digits, or all the whole ones."""
+    return f"{value:,.{max(2 - math.floor(math.log10(abs(value))), 0) if value else 0}f}"
+
+
+def spread(values: Sequence[float]) -> str:
+    middle = number(statistics.median(values))
+    return f"{middle} ({number(min(values))} to {number(max(values))})" if len(values) > 1 else middle
+
+
+def figures(result: dict[str, Any], name: str) -> list[float]:
+    return [each[name] for each in result.get("rounds", []) if name in each]
+
+
+def ratios(values: Sequence[float], bases: Sequence[float]) -> list[float]:
+    return [value / base for value, base in zip(values, bases, strict=False)]
+
+
+def _table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    def cell(value: object) -> str:
+        if isinstance(value, list):
+            return spread(value) if value else ""
+        return " ".join(str(value).replace("|", "/").split())
+
+    lines = [[*row, *[""] * (len(head) - len(row))] for row in (head, ["---"] * len(head), *rows)]
+    return "\n".join(f"| {' | '.join(map(cell, line))} |" for line in lines)
+
+
+def _by_name(head: Sequence[str], results: Results, row: Callable[[dict[str, Any]], Sequence[object]]) -> str:
+    return _table(
+        head, ([name, *([each["error"]] if "error" in each else row(each))] for name, each in results.items())
+    )
+
+
+def _median(result: dict[str, Any], name: str) -> list[float]:
+    return [statistics.median(values)] if (values := figures(result, name)) else []
+
+
+def _warm(readers: Results) -> str:
+    def row(reader: dict[str, Any]) -> list[object]:
+        cpu = figures(reader, "cpu_us")
+        against = (ratios(cpu, figures(readers[name], "cpu_us")) for name in (COPY, "prebatch"))
+        medians = (_median(reader, name) for name in ("per_second", "first_batch_ms", "memory_mb"))
+        return [cpu, *against, *medians, f"{reader['stored_bytes_per_example']:,.0f}"]
+
+    head = "CPU µs an example", "x a memory copy", "x prebatch", "Examples a second", "First batch, ms", "Memory, MB"
+    return _by_name(["Warm", *head, "Stored bytes an example"], readers, row)
+
+
+def _cold(readers: Results) -> str:
+    head = {
+        "cold_cpu_us": "CPU µs an example",
+        "cold_per_second": "Examples a second",
+        "cold_first_batch_ms": "First batch, ms",
+    }
+    on_disk = {name: reader for name, reader in readers.items() if name != COPY}
+    return _by_name(["Cold", *head.values()], on_disk, lambda reader: [figures(reader, name) for name in head])
+
+
+def _tried(readers: Results) -> str:
+    rows = (
+        [
+            name,
+            ", ".join(f"{key}={value}" for key, value in tried["setting"].items()) or "its defaults",
+            [tried["cpu_us"]],
+            [tried["per_second"]],
+            "yes" * (tried["setting"] == reader["setting"]),
+        ]
+        for name, reader in readers.items()
+        for tried in reader.get("settings", [])
+    )
+    return _table(["Tried once, warm", "Setting", "CPU µs an example", "Examples a second", "Measured above"], rows)
+
+
+def _formats(readers: Results) -> str:
+    def row(reader: dict[str, Any]) -> list[object]:
+        return [", ".join(map(" ".join, reader["versions"].items())), reader["format"]]
+
+    return _by_name(["Reader", "Versions", "Format"], {name: readers[name] for name in readers if name != COPY}, row)
+
+
+def _resume(resume: dict[str, Any]) -> str:
+    start, resumed = figures(resume, "start_ms"), figures(resume, "resumed_ms")
+    rows = [["Step 0", start], [f"Step {resume['step']:,}", resumed, ratios(resumed, start)]]
+    return _table([f"A split of {resume['rows']:,} rows", "First batch, ms", "x step 0"], rows)
+
+
+def _building(builders: Results) -> str:
+    def further(builder: dict[str, Any], name: str) -> list[float]:
+        return [(b[name] - a[name]) / (b["images"] - a["images"]) * 1e3 for a, b in builder.get("rounds", [])]
+
+    def row(builder: dict[str, Any]) -> list[object]:
+        wall, by_size = further(builder, "wall_s"), list(zip(*builder["rounds"], strict=True))
+        return [
+            wall,
+            *(ratios(wall, further(builders[name], "wall_s")) for name in (POOL, "prebatch")),
+            further(builder, "cpu_s"),
+            *(
+                " and ".join(number(statistics.median(run[name] for run in runs)) for runs in by_size)
+                for name in ("wall_s", "memory_mb")
+            ),
+        ]
+
+    sizes = " and ".join(f"{run['images']:,}" for run in builders[POOL].get("rounds", [[]])[0])
+    head = (
+        "Each further image, ms",
+        "x the pool",
+        "x prebatch",
+        "Its CPU, ms",
+        f"Seconds for {sizes}",
+        "Peak memory, MB",
+    )
+    return _by_name(["Builder", *head], builders, row)
