@@ -72,7 +72,8 @@ def sparse_features(inputs):
     tft.vocabulary(words, vocab_filename="counted", store_frequency=True, file_format="tfrecord_gzip")
     vocabulary = tft.vocabulary(words, top_k=3, reserved_tokens=["<s>"], vocab_filename="few")
     return {
-        "amount_ids": tft.compute_and_apply_vocabulary(inputs["amounts"], vocab_filename="amounts"),
+        # Named, or TensorFlow confuses it with a table of strings that another test traces in this process.
+        "amount_ids": tft.compute_and_apply_vocabulary(inputs["amounts"], name="amounts"),
         "total": tf.reduce_sum(tf.sparse.to_dense(inputs["amounts"]), axis=1),
         "few_ids": tft.apply_vocabulary(words, vocabulary),
     }
