@@ -80,7 +80,8 @@ def classify(members: list[Member], default_split: str) -> tuple[list[Found], li
     common = posixpath.commonpath(in_folders)
     shared = min(common.count("/") + bool(common), max(folder.count("/") for folder in in_folders))
 
-    found, outside = [], []
+    found: list[Found] = []
+    outside: list[Member] = []
     for folder, inside in by_folder.items():
         path, depth = paths[folder], split_depths[folder]
         if not has_splits:

@@ -26,9 +26,7 @@ def main() -> None:
         ds = prebatch.open(output)
         keys = {key for batch in ds.eval(4096, columns=["key"]) for key in batch["key"][batch["_mask"]]}
     print(f"{len(ds):,} examples, {len(keys):,} distinct keys, {len(ds.classes):,} classes")
-    print(
-        f"{usage.wall:.0f} s wall, {usage.cpu / count * 1e6:.0f} us CPU an image, {usage.peak_bytes / 1e6:.0f} MB at most"
-    )
+    print(f"{usage.wall:.0f} s, {usage.cpu / count * 1e6:.0f} us of CPU an image, {usage.peak_bytes / 1e6:.0f} MB")
 
 
 if __name__ == "__main__":

@@ -147,10 +147,7 @@ class Dataset:
         `batch_size` is the labelled one. Each stream has its own seed; `options` are those of `train`.
         """
         batch_size = hosts.whole_number("batch_size", batch_size, 1)
-        unlabelled_size = int(batch_size * unlabelled_multiplier + 1e-9)
-        if unlabelled_size < 1:
-            raise UsageError(f"unlabelled_multiplier {unlabelled_multiplier} leaves no rows of {batch_size}.")
-        sides = [(self, unlabelled_size), (self.labelled(), batch_size)]
+        sides = [(self, unlabelled_size(batch_size, unlabelled_multiplier)), (self.labelled(), batch_size)]
         seeds = pair_seeds(hosts.whole_number("seed", seed))
         tally = Tally()
 
@@ -230,6 +227,13 @@ class Dataset:
 def _requests(options: Options) -> Iterator[None]:
     with contextlib.closing(Session(options.policy)) as session, session.applied():
         yield
+
+
+def unlabelled_size(batch_size: int, multiplier: float) -> int:
+    size = int(batch_size * multiplier + 1e-9)  # 100 * 0.29 is just under 29.
+    if size < 1:
+        raise UsageError(f"unlabelled_multiplier {multiplier} leaves no rows of {batch_size}.")
+    return size
 
 
 def pair_seeds(seed: int) -> tuple[int, int]:

@@ -31,7 +31,9 @@ class Feed:
         if ops is None:
             ops = ops_for_split(dataset.manifest.recipe.get("online", ""), dataset.split)
         needs_text = "text_features" in ops and dataset.manifest.attributes.get(ATTRIBUTE)
-        added = ("text",) if needs_text and "text" in spec and "text" not in asked else ()
+        needs_sizes = ops and dataset.manifest.splits[dataset.split].whole_image
+        needed = ("text",) * bool(needs_text) + ("height", "width") * bool(needs_sizes)
+        added = tuple(name for name in needed if name in spec and name not in asked)
         blank = {name: gather.blank(spec[name], 1) for name in asked + added}
         blank["_index"] = np.full(1, -1, np.int64)
         blank |= {"_epoch": np.zeros(1, np.int32)} if training else {"_mask": np.zeros(1, bool)}

@@ -59,8 +59,12 @@ def warn_of_shared_lanes(layout: Layout) -> None:
 
 def _refuse_several_jax_processes() -> None:
     """Every process would otherwise train on the same rows, and nothing would look wrong."""
-    jax = sys.modules.get("jax")
-    if jax is not None and jax.process_count() > 1:
+    jax, bridge = sys.modules.get("jax"), sys.modules.get("jax._src.xla_bridge")
+    if jax is None:
+        return
+    # Asking an idle JAX would start it and take the accelerator, and TensorFlow imports JAX wherever it is installed.
+    is_running = jax.distributed.is_initialized() or getattr(bridge, "backends_are_initialized", lambda: True)()
+    if is_running and jax.process_count() > 1:
         raise UsageError(
             f"JAX runs {jax.process_count()} processes. Pass host_index=jax.process_index() and "
             "host_count=jax.process_count(); or host_index=0 and host_count=1 to read everything on each."

@@ -17,7 +17,7 @@ def as_json(manifest: Manifest) -> dict[str, Any]:
 
 def as_text(root: str, manifest: Manifest, *, columns: bool) -> str:
     table = [["split", "read", "examples", "filtered", "quarantined", "shards", "size"]]
-    notes = []
+    notes: list[str] = []
     for name, split in manifest.splits.items():
         counts = split.read, split.examples, sum(split.filtered.values()), split.quarantined, len(split.shards)
         table.append([name, *(f"{count:,}" for count in counts), size_text(_split_bytes(manifest, split))])

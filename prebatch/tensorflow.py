@@ -12,7 +12,7 @@ import tensorflow as tf
 from prebatch import feeds, hosts
 from prebatch import threads as background
 from prebatch.columns import BYTES, STRING
-from prebatch.dataset import Dataset
+from prebatch.dataset import Dataset, unlabelled_size
 from prebatch.errors import UsageError, unknown
 from prebatch.feeds import Feed
 from prebatch.loops import Loop
@@ -136,7 +136,7 @@ def input_fn(
                 size, unlabelled_multiplier=unlabelled_multiplier, seed=seed, start_step=start_step, **options
             )
 
-        sizes = [int(size * unlabelled_multiplier + 1e-9) if training else size, size]
+        sizes = [unlabelled_size(size, unlabelled_multiplier) if training else size, size]
         data = _dataset(dataset, read, both, part, sizes, threads)
         return _finished(data, lambda first, second: ((first, second), _columns(second, "label")))
 

@@ -266,3 +266,11 @@ def test_numpy_batches_load_no_heavy_library():
         "print({'jax', 'tensorflow', 'cv2', 'scipy'} & sys.modules.keys())"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"
+
+
+def test_squeezed_photos_without_their_sizes_warn():
+    roles, shapes = {"image": "image"}, {"image": (24, 24, 3)}
+    options = {"dialect": "s4l", "training": True, "roles": roles, "shapes": shapes, "attributes": {}}
+    augment = ops.online("inception_crop|resize(8)", whole_image=True, **options)
+    with pytest.warns(UserWarning, match="Add both to `columns`"):
+        augment(indexed(image=noise(2, 24, 24, 3)))

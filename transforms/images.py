@@ -81,7 +81,7 @@ def _decode_odd_jpeg(data: bytes) -> np.ndarray:
     """
     body, marker, rest = data.rpartition(_JPEG_END)
     pixels = np.asarray(_load(data).convert("RGB"))
-    if marker and not np.array_equal(pixels, _load(body + bytes(range(1, 255)) + marker + rest).convert("RGB")):
+    if marker and (pixels != np.asarray(_load(body + bytes(range(1, 255)) + marker + rest).convert("RGB"))).any():
         raise BadRecordError("damaged JPEG: premature end of data")
     return pixels
 

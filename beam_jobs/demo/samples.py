@@ -25,7 +25,8 @@ VALIDATION_IMAGES = 30
 
 def write_imagenet(folder: pathlib.Path) -> dict[str, str]:
     """Tars inside a tar, validation labels, a labelled list and made-up predictions. Returns each true class."""
-    rng, truth, class_tars = np.random.default_rng(0), {}, {}
+    rng, class_tars = np.random.default_rng(0), {}
+    truth: dict[str, str] = {}
     for wnid in CLASSES:
         names = [f"{wnid}_{number}.JPEG" for number in range(TRAINING_PER_CLASS)]
         class_tars[f"{wnid}.tar"] = _tar({name: _picture(rng, wnid) for name in names})

@@ -1,6 +1,7 @@
 """Runs neighbouring crops, flips and resizes as one resampling."""
 
 import dataclasses
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from prebatch.errors import UsageError
 from prebatch.ops.base import MAX_SIDE, Array, Batch, Context, DoesNotFitError, as_float
-from prebatch.ops.geometry import Move, RandomBox
+from prebatch.ops.geometry import Move, RandomBox, ResizeSmall
 from prebatch.ops.layout import Layout
 from prebatch.ops.resample import resample
 from prebatch.ops.steps import Step
@@ -17,6 +18,10 @@ from prebatch.ops.view import Axis, View
 Kernel = Callable[[Any, Array, View, tuple[str, ...]], Array]
 
 _METHOD_OF_ROLE = {"mask": ("nearest",), "depth": ("bilinear",)}
+_NO_SIZES = (
+    "These images are whole photos, squeezed to one size, and the batch has no `height` and `width`, so crops will "
+    "show them distorted. Add both to `columns`."
+)
 
 
 def group(steps: Sequence[Step]) -> list[list[Step]]:
@@ -52,8 +57,11 @@ def run_group(
         layout = Layout.of(batch, context)
     view = _whole(layout)
     # Without a crop or a resize to one size, photos of many shapes could not share a batch.
-    if squeezed and any(step.op.fixes_size for step in steps) and "height" in batch and "width" in batch:
-        view = dataclasses.replace(view, original=_original_size(batch, layout, context))
+    if squeezed and any(step.op.fixes_size for step in steps):
+        if "height" in batch and "width" in batch:
+            view = dataclasses.replace(view, original=_original_size(batch, layout, context))
+        elif any(isinstance(step.op, RandomBox | ResizeSmall) for step in steps):
+            warnings.warn(_NO_SIZES, stacklevel=2)
     for step in steps:
         move: Any = step.op
         with step.named():
