@@ -19,7 +19,7 @@ BUILD = [
     "pyyaml>=6",
     "scipy>=1.13",
     "tensorflow>=2.21,<2.22",
-    "tensorflow-transform>=1.21,<1.22",
+    "tensorflow-transform>=1.21,<1.22",  # beam_jobs/analysis/portable.py replaces some of its private steps.
     "tqdm>=4.66",
     "zlib-ng>=1.0",
 ]

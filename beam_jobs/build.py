@@ -7,11 +7,12 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from beam_jobs import estimate, locks, planning, progress, recipe_files, runners, signals
 from beam_jobs import output as outputs
 from beam_jobs import recipe as recipes
-from beam_jobs.estimate import Estimate
+from beam_jobs import recipe_files, signals
 from beam_jobs.job import Job
+from beam_jobs.launch import estimate, locks, planning, progress, runners
+from beam_jobs.launch.estimate import Estimate
 from beam_jobs.recipe import Recipe
 from beam_jobs.source import Source, Unit
 from beam_jobs.stages import checks

@@ -7,10 +7,11 @@ from typing import Any
 import apache_beam as beam
 from apache_beam.pvalue import AsDict, AsIter, AsSingleton, PCollection
 
-from beam_jobs import prediction_tables, quiet_import, signals
+from beam_jobs import quiet_import, signals
+from beam_jobs.formats import prediction_tables
 from beam_jobs.job import Job, Task
-from beam_jobs.ledgers import Census
 from beam_jobs.stages import checks, predict, publish, rank, scatter, select, stage, write
+from beam_jobs.staging.ledgers import Census
 
 
 def construct(pipeline: beam.Pipeline, job: Job, tasks: list[Task]) -> None:
@@ -102,7 +103,7 @@ def _cap_classes(buckets: PCollection, job: Job, cap: int) -> PCollection:
         buckets
         | beam.FlatMap(select.merits_by_class).with_output_types(tuple[int, Any])
         | beam.CombinePerKey(select.best_merits, cap)
-        | beam.MapTuple(lambda label, best: (label, best[0]))  # Beam cannot encode a Python int of 2**63 or more.
+        | beam.MapTuple(lambda label, best: (label, int(best[0])))
     )
     return buckets | "Apply" >> step(select.apply_cap, job, AsDict(least_merit))
 

@@ -8,10 +8,12 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from beam_jobs import keylists, plugins, pointers, splits
+from beam_jobs import plugins, splits
+from beam_jobs.formats import keylists
 from beam_jobs.job import Job, Task
 from beam_jobs.recipe import HELD_OUT, Recipe
 from beam_jobs.source import CONFIDENCE, LABELLED, PREDICTION, Example, Filtered, Record, Rows, Source
+from beam_jobs.staging import pointers
 from prebatch.columns import DEFAULT_ROLES
 from prebatch.dataset import ops_for_split
 from prebatch.errors import BadRecordError, InputError, PrebatchError

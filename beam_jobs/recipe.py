@@ -146,7 +146,7 @@ def as_json(recipe: Recipe, source: Source) -> dict[str, Any]:
 
 
 def _source_class(name: str) -> type[Source]:
-    built_in = [module.name for module in pkgutil.iter_modules(sources.__path__)]
+    built_in = [module.name for module in pkgutil.iter_modules(sources.__path__) if not module.ispkg]
     if name in built_in:
         return importlib.import_module(f"{sources.__name__}.{name}").SOURCE
     if not set(".:") & set(name):
@@ -170,7 +170,8 @@ def _validated(kind: type[S], values: dict[str, Any]) -> S:
             raise unknown(f"key in {path[0]}", path[-1], inner) from None
         problem = error["msg"].removeprefix("Value error, ").rstrip(".")
         given = "" if error["type"] in ("value_error", "missing") else f", not {error['input']!r:.80}"
-        raise UsageError(f"{'Recipe key ' + '.'.join(path) if path else 'Recipe'}: {problem}{given}.") from None
+        message = f"{'Recipe key ' + '.'.join(path) if path else 'Recipe'}: {problem}{given}"
+        raise UsageError(message if message.endswith("?") else message + ".") from None
 
 
 def _allows_none(kind: type[Settings], key: str) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from beam_jobs import keylists
+from beam_jobs.formats import keylists
 from prebatch import storage
 from prebatch.errors import UsageError, unknown
 

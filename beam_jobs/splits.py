@@ -83,3 +83,8 @@ def named_in(recipe: Recipe) -> list[tuple[str, str]]:
     for key in ("splits", "drop_empty_masks", "subset_splits"):
         named += ((key, name) for name in getattr(recipe, key))
     return named + [("unions", name) for names in recipe.unions.values() for name in names]
+
+
+def is_labelled_by_default(recipe: Recipe) -> bool:
+    """Whether rows keep their true label with no list that says so: only when `unlabelled` brings the others."""
+    return bool(recipe.unlabelled and not recipe.labelled)

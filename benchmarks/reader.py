@@ -67,9 +67,8 @@ def report(results: dict[str, list[float]]) -> None:
     print(f"{'':24}CPU us/image   x a memory copy (least to most)")
     for name, values in results.items():
         ratios = sorted(value / copy for value, copy in zip(values, results["copy"], strict=True))
-        print(
-            f"{name:24}{statistics.median(values):12.1f}   {statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"
-        )
+        spread = f"{statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"
+        print(f"{name:24}{statistics.median(values):12.1f}   {spread}")
 
 
 def main() -> None:

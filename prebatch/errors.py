@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import sysconfig
 import traceback
 from collections.abc import Iterable
 
@@ -50,7 +51,8 @@ def describe(error: BaseException) -> str:
         text = f"{os.strerror(error.errno)}{f': {error.filename}' if error.filename else ''}."
     else:
         frames = traceback.extract_tb(error.__traceback__)
-        frame = next((f for f in reversed(frames) if "site-packages" not in f.filename), frames[-1] if frames else None)
-        where = f" ({frame.filename}, line {frame.lineno})" if frame else ""
+        libraries = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib"))
+        own = [frame for frame in frames if os.path.isabs(frame.filename) and not frame.filename.startswith(libraries)]
+        where = "".join(f" ({frame.filename}, line {frame.lineno})" for frame in (own or frames)[-1:])
         text = f"{type(error).__name__}: {' '.join(str(error).split())[:500]}{where}."
     return " ".join([text, *notes])

@@ -13,7 +13,11 @@ import sys
 
 import apache_beam  # noqa: F401
 
-from beam_jobs import cli, pieces, pipeline  # noqa: F401
+from beam_jobs import (
+    cli,
+    pipeline,  # noqa: F401
+)
+from beam_jobs.staging import pieces
 
 
 def forked(words, output, prepare):

@@ -10,7 +10,8 @@ from hypothesis import given
 from hypothesis.extra import numpy as arrays
 
 import prebatch
-from beam_jobs import folders, planning, recipe
+from beam_jobs import folders, recipe
+from beam_jobs.launch import planning
 from prebatch import storage
 from prebatch.columns import Column
 from prebatch.errors import PrebatchError, UsageError

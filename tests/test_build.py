@@ -10,8 +10,8 @@ import pytest
 import xxhash
 
 import prebatch
-from beam_jobs import pieces
 from beam_jobs.stages import scatter
+from beam_jobs.staging import pieces
 from prebatch import order
 from tests import photos, plugins
 from tests.builds import build, read_rows, shard_paths, stored_bytes

@@ -17,7 +17,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import prebatch
-from beam_jobs import keylists, recipe_files
+from beam_jobs import recipe_files
+from beam_jobs.formats import keylists
 from beam_jobs.recipe import resolve
 from beam_jobs.sources.imagenet import ImageNet
 from tests import photos

@@ -60,7 +60,7 @@ def test_a_job_for_a_thousand_class_tars_is_small_and_its_staged_package_loads_i
     from apache_beam.options.pipeline_options_validator import PipelineOptionsValidator
     from apache_beam.runners.dataflow import DataflowRunner
 
-    from beam_jobs import runners
+    from beam_jobs.launch import runners
 
     options = PipelineOptions([*runners.config_flags("dataflow"), *FLAGS])
     assert PipelineOptionsValidator(options, DataflowRunner()).validate() == []
@@ -72,7 +72,7 @@ def test_a_job_for_a_thousand_class_tars_is_small_and_its_staged_package_loads_i
     keys = {"pseudo_labels": {"table": f"{input}/table.csv", "max_per_class": 5}}
     flags = [*FLAGS, "--template_location=gs://bucket/template", "--staging_location=gs://bucket/staged"]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("beam_jobs.image_source._UNIT_BYTES", (1, 1))
+        patch.setattr("beam_jobs.sources.common.image_source._UNIT_BYTES", (1, 1))
         # Even with --no_auth, Beam's file layer would spend 24 seconds looking for credentials.
         patch.setattr("apache_beam.internal.gcp.auth._Credentials._credentials_init", True)
         outcome = building.build("imagenet", input, output, keys, runner_config="dataflow", beam_flags=flags)

@@ -1,8 +1,8 @@
 import pytest
 
 from beam_jobs import build as building
-from beam_jobs import estimate
 from beam_jobs.cli import main
+from beam_jobs.launch import estimate
 from tests import photos, plugins
 from tests.builds import build
 

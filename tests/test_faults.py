@@ -12,8 +12,9 @@ import threading
 import pytest
 
 import prebatch
-from beam_jobs import locks, pipeline, planning
+from beam_jobs import pipeline
 from beam_jobs.cli import main
+from beam_jobs.launch import locks, planning
 from beam_jobs.recipe import resolve
 from prebatch import storage
 from tests import photos, plugins, stores

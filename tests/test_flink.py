@@ -15,7 +15,6 @@ from tests import photos, stores
 from tests.builds import build, stored_bytes
 from tests.photos import SMALL, WNIDS
 
-ANALYSIS = {"vocabulary": {"column": "text"}}
 JARS = pathlib.Path(__file__).parents[1] / ".cache" / "flink"
 
 pytestmark = pytest.mark.skipif(
@@ -89,7 +88,7 @@ def test_text_with_a_vocabulary_and_every_file_on_the_store(tmp_path, bucket, on
             tmp_path / "raw",
             {f"{split}.tsv": "".join(f"{text}\t{i % 28}\t{split}{i}\n" for i, text in enumerate(texts))},
         )
-    keys = {"expected": {}, "shard_bytes": 1 << 20, "analysis": ANALYSIS}
+    keys = {"expected": {}, "shard_bytes": 1 << 20, "analysis": {"vocabularies": {"text": {"length": 8}}}}
     input, output = bucket.upload(tmp_path / "raw"), bucket.new_folder()
 
     flink = on_flink("goemotions", input, output, **keys)
@@ -97,7 +96,7 @@ def test_text_with_a_vocabulary_and_every_file_on_the_store(tmp_path, bucket, on
     local = build("goemotions", tmp_path / "raw", tmp_path / "local", **keys)
 
     assert shards(output, flink) == shards(tmp_path / "local", local)
-    assert flink.attributes == local.attributes
+    assert prebatch.open(output).spec["text_ids"].shape == (8,)
     assert len(requests) < 6600 / 10
     assert {file.url for file in storage.walk(output)} == {
         f"{output}/{path}" for path in [*flink.files, "manifest.json"]

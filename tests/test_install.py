@@ -38,7 +38,7 @@ def test_the_demo_runs_from_a_wheel_a_source_distribution_and_a_git_url(tmp_path
     for number, way in enumerate(ways):
         run(pip, "install", "--no-compile", "--constraint", clone / "constraints.txt", way, cwd=tmp_path)
         assert "all 30 validation labels match" in run(command, "demo", "--output", f"demo{number}", cwd=tmp_path)
-        configs = "from beam_jobs.runners import config_flags as flags; print(flags('flink'), flags('dataflow'))"
+        configs = "from beam_jobs.launch.runners import config_flags as flags; print(flags('flink'), flags('dataflow'))"
         assert "DataflowRunner" in run(tmp_path / "venv/bin/python", "-c", configs, cwd=tmp_path)
         run(pip, "uninstall", "--yes", "prebatch", cwd=tmp_path)
     shutil.rmtree(tmp_path / "venv")  # Gigabytes.

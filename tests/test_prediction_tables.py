@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from beam_jobs import prediction_tables
+from beam_jobs.formats import prediction_tables
 from prebatch.errors import InputError
 
 CLASSES = ["cat", "dog", "eel"]

@@ -63,7 +63,8 @@ def test_bad_yaml(tmp_path, text, message):
 
 
 def test_a_recipe_as_users_save_it(tmp_path):
-    text = "\ufeff# Mine\r\n\r\nsource: imagenet\r\nmax_bad: 1e-3\r\nsubset:\r\nsplits: train\r\nonline: [flip_lr, 0_to_1]\r\n"
+    text = "\ufeff# Mine\r\n\r\nsource: imagenet\r\n"
+    text += "max_bad: 1e-3\r\nsubset:\r\nsplits: train\r\nonline: [flip_lr, 0_to_1]\r\n"
     recipe, _ = resolve(recipe_files.read(str(photos.write(tmp_path, {"r.yml": text}) / "r.yml")))
     assert (recipe.max_bad, recipe.subset, recipe.splits, recipe.online) == (0.001, None, ["train"], "flip_lr|0_to_1")
 

@@ -7,9 +7,9 @@ import pytest
 from PIL import Image
 
 import prebatch
-from beam_jobs import table_images
 from beam_jobs.formats.tables import delimited
 from beam_jobs.source import Rows
+from beam_jobs.sources.common import table_images
 from beam_jobs.sources.table import TableSource
 from prebatch.errors import PrebatchError
 from tests.builds import build, read_rows

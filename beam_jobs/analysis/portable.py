@@ -2,7 +2,7 @@
 
 tf.Transform hands graphs and vocabularies from worker to worker as paths in a temporary folder. Here the
 three steps that touch them are swapped for ones that go through `prebatch.storage`; the analysers stay its
-own. This leans on private names, which is why the `analysis` extra pins its minor version.
+own. This leans on private names, which is why setup.py pins its minor version.
 """
 
 import contextlib

@@ -5,8 +5,7 @@ import posixpath
 import re
 from collections.abc import Collection, Mapping
 
-from beam_jobs import keylists
-from beam_jobs.formats import archives
+from beam_jobs.formats import archives, keylists
 from beam_jobs.formats.tables import open_table
 from prebatch.errors import InputError
 

@@ -148,7 +148,7 @@ def _array_records(unit: Unit) -> Iterator[bytes]:
     try:
         from array_record.python.array_record_module import ArrayRecordReader
     except ImportError:
-        raise InputError(f"{url} is an ArrayRecord file. To read it: pip install array-record") from None
+        raise InputError(f"{url} is an ArrayRecord file, which needs array-record, and so Linux.") from None
     with _on_this_machine(url) as path:
         try:
             reader = ArrayRecordReader(path)

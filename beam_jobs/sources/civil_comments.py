@@ -8,11 +8,12 @@ from typing import Annotated, Any
 import pyarrow as pa
 import pydantic
 
-from beam_jobs import inputs, table_rows, table_splits
+from beam_jobs import inputs
 from beam_jobs.formats import archives
 from beam_jobs.formats.tables import Table, labels, open_table
 from beam_jobs.source import Plan, Record, Rows, Unit
-from beam_jobs.text_source import ModelConfig, TextSource
+from beam_jobs.sources.common import table_rows, table_splits
+from beam_jobs.sources.common.text_source import ModelConfig, TextSource
 from prebatch import storage
 from prebatch.errors import InputError
 from prebatch.storage import FileInfo

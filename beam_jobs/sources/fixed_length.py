@@ -17,7 +17,7 @@ from beam_jobs.formats.numbered import numbered_keys
 from beam_jobs.formats.tfrecord import MAX_RECORD_BYTES
 from beam_jobs.settings import Settings
 from beam_jobs.source import Plan, Rows, Unit
-from beam_jobs.split_files import SplitFiles
+from beam_jobs.sources.common.split_files import SplitFiles
 from prebatch import storage
 from prebatch.columns import BYTES, Column
 from prebatch.errors import InputError, UsageError, unknown

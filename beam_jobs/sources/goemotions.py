@@ -6,11 +6,12 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
-from beam_jobs import inputs, table_rows
+from beam_jobs import inputs
 from beam_jobs.formats.tables import Batch, open_table
 from beam_jobs.formats.tables.classes import ClassNumbers
 from beam_jobs.source import Plan, Record, Rows, Unit
-from beam_jobs.text_source import ModelConfig, TextSource, places_of
+from beam_jobs.sources.common import table_rows
+from beam_jobs.sources.common.text_source import ModelConfig, TextSource, places_of
 from prebatch import storage
 from prebatch.errors import InputError
 from prebatch.ops.text_tokens import words_of

@@ -1,11 +1,12 @@
 """Any set of image files: `[SPLIT/]CLASS/FILE`, in a folder, a tar or a zip."""
 
-from beam_jobs import image_sets, inputs, keylists
-from beam_jobs.formats import archives
+from beam_jobs import inputs
+from beam_jobs.formats import archives, keylists
 from beam_jobs.formats.archives import Member
-from beam_jobs.image_source import ImageSource, Item, cut
 from beam_jobs.settings import SideFile
 from beam_jobs.source import Plan
+from beam_jobs.sources.common import image_sets
+from beam_jobs.sources.common.image_source import ImageSource, Item, cut
 from prebatch import storage
 from prebatch.errors import InputError
 from prebatch.storage import FileInfo

@@ -9,14 +9,15 @@ import tempfile
 from collections.abc import Iterator
 from typing import Any
 
-from beam_jobs import image_sets, inputs, keylists
-from beam_jobs.formats import archives, imagenet_labels
+from beam_jobs import inputs
+from beam_jobs.formats import archives, imagenet_labels, keylists
 from beam_jobs.formats.archives import Member
 from beam_jobs.formats.imagenet_labels import GROUND_TRUTH, META, SOLUTION, image_number
-from beam_jobs.image_sets import Found
-from beam_jobs.image_source import ImageSource, Item, cut
 from beam_jobs.settings import SideFile
 from beam_jobs.source import Plan
+from beam_jobs.sources.common import image_sets
+from beam_jobs.sources.common.image_sets import Found
+from beam_jobs.sources.common.image_source import ImageSource, Item, cut
 from prebatch import storage
 from prebatch.errors import InputError
 from prebatch.storage import FileInfo

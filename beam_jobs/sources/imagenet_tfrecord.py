@@ -8,13 +8,13 @@ import pydantic
 
 from beam_jobs import inputs
 from beam_jobs.formats.example import Features
+from beam_jobs.formats.keylists import read_classes
 from beam_jobs.formats.record_labels import RecordLabels
 from beam_jobs.formats.tfrecord import first_example, read_records
-from beam_jobs.keylists import read_classes
 from beam_jobs.settings import PseudoLabels, SideFile
 from beam_jobs.source import Example, Plan, Record, Unit
-from beam_jobs.split_files import named_splits
-from beam_jobs.wanted import KnowsSplits
+from beam_jobs.sources.common.split_files import named_splits
+from beam_jobs.sources.common.wanted import KnowsSplits
 from prebatch import storage
 from prebatch.errors import BadRecordError, InputError, UsageError
 from prebatch.storage import FileInfo

@@ -7,11 +7,12 @@ from typing import IO, Any
 import numpy as np
 import pyarrow as pa
 
-from beam_jobs import inputs, table_rows
+from beam_jobs import inputs
 from beam_jobs.formats import archives
 from beam_jobs.formats.tables.batch import BLOCK_BYTES, MAX_ROW_BYTES
 from beam_jobs.source import Plan, Record, Rows, Unit
-from beam_jobs.text_source import ModelConfig, TextSource, places_of
+from beam_jobs.sources.common import table_rows
+from beam_jobs.sources.common.text_source import ModelConfig, TextSource, places_of
 from prebatch import storage
 from prebatch.errors import InputError
 from transforms import text

@@ -13,7 +13,7 @@ from beam_jobs.formats.example import Features
 from beam_jobs.formats.masks import strongest
 from beam_jobs.formats.tfrecord import read_records
 from beam_jobs.source import Example, Plan, Record, Unit
-from beam_jobs.wanted import KnowsSplits
+from beam_jobs.sources.common.wanted import KnowsSplits
 from prebatch import storage
 from prebatch.errors import BadRecordError, InputError
 from prebatch.storage import FileInfo

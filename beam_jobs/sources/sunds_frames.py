@@ -7,7 +7,7 @@ from beam_jobs.formats.example import Features
 from beam_jobs.formats.masks import as_segmentations
 from beam_jobs.formats.tfds_folder import find_prepared, read_shard
 from beam_jobs.source import Example, Plan, Record, Unit
-from beam_jobs.wanted import KnowsSplits
+from beam_jobs.sources.common.wanted import KnowsSplits
 from prebatch.errors import BadRecordError
 from transforms.images import decode_rgb, decode_stored
 

@@ -12,15 +12,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pydantic
 
-from beam_jobs import inputs, keylists, table_images, table_rows, table_splits
-from beam_jobs.formats import tables
+from beam_jobs import inputs
+from beam_jobs.formats import keylists, tables
 from beam_jobs.formats.tables import Batch, Table, fold, labels
 from beam_jobs.formats.tables.batch import flags, is_list
 from beam_jobs.formats.tables.classes import ClassNumbers, Spelling
 from beam_jobs.formats.tables.column_types import ColumnChoice, TypedColumn, settle
 from beam_jobs.settings import SideFile
 from beam_jobs.source import Example, Plan, Record, Rows, Unit
-from beam_jobs.text_source import Name, Names, TextSource, listed, places_of
+from beam_jobs.sources.common import table_images, table_rows, table_splits
+from beam_jobs.sources.common.text_source import Name, Names, TextSource, listed, places_of
 from prebatch import storage
 from prebatch.errors import InputError, UsageError
 from prebatch.ops import text_features

@@ -13,7 +13,7 @@ import pydantic
 from beam_jobs.formats.compression import open_stream
 from beam_jobs.formats.numbered import numbered_keys
 from beam_jobs.source import Record, Rows, Unit
-from beam_jobs.split_files import SplitFiles
+from beam_jobs.sources.common.split_files import SplitFiles
 from prebatch.errors import InputError
 
 MAX_LINE_CHARACTERS = 64 << 20

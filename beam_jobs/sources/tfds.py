@@ -8,7 +8,7 @@ from beam_jobs.formats.features import Feature
 from beam_jobs.formats.tfds_features import Schema, read_schema
 from beam_jobs.formats.tfds_folder import find_prepared, read_shard
 from beam_jobs.source import Example, Plan, Record, Rows, Unit
-from beam_jobs.wanted import KnowsSplits
+from beam_jobs.sources.common.wanted import KnowsSplits
 from prebatch import storage
 from prebatch.columns import DEFAULT_ROLES
 from prebatch.errors import InputError, unknown

@@ -10,12 +10,12 @@ from beam_jobs.formats.example import Features
 from beam_jobs.formats.example_rows import ExampleReader
 from beam_jobs.formats.features import Feature
 from beam_jobs.formats.inference import infer_features
+from beam_jobs.formats.keylists import read_classes
 from beam_jobs.formats.record_labels import S4L_LABELS, S4L_ORIGINALS, RecordLabels
 from beam_jobs.formats.tfrecord import first_example, read_records
-from beam_jobs.keylists import read_classes
 from beam_jobs.settings import PseudoLabels, SideFile
 from beam_jobs.source import Example, Plan, Record, Rows, Unit
-from beam_jobs.split_files import SplitFiles
+from beam_jobs.sources.common.split_files import SplitFiles
 from prebatch import storage
 from prebatch.errors import BadRecordError, UsageError
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 
 from beam_jobs import splits
 from beam_jobs.job import Job
-from beam_jobs.ledgers import Census
 from beam_jobs.recipe import HELD_OUT, Recipe
+from beam_jobs.staging.ledgers import Census
 from prebatch.errors import InputError, UsageError, unknown
 from prebatch.manifest import Manifest
 from transforms import rows

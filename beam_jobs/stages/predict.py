@@ -12,12 +12,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from beam_jobs import keylists, prediction_tables, prepare, splits, usable
+from beam_jobs import prepare, splits
+from beam_jobs.formats import keylists, prediction_tables
 from beam_jobs.formats.tables.classes import whole_number
 from beam_jobs.job import Job, Task
 from beam_jobs.prepare import Item
 from beam_jobs.signals import Heartbeat
 from beam_jobs.source import Record, Rows, Source
+from beam_jobs.staging import pointers
 from prebatch import storage, threads
 from prebatch.columns import spec_of
 from prebatch.errors import InputError, UsageError
@@ -111,8 +113,8 @@ def _look(
     for item in group:  # One by one, since photos differ in size.
         for _, rows, found in as_decoded.prepare(source, [item]).finished:
             keys = rows["key"].to_pylist()
-            found["is_labelled"] = [key in listed or usable.without_a_list(job.recipe) for key in keys]
-            for row in np.flatnonzero(~usable.has_usable_label(found)):
+            found["is_labelled"] = [key in listed or splits.is_labelled_by_default(job.recipe) for key in keys]
+            for row in np.flatnonzero(~pointers.has_usable_label(found)):
                 viewed.append((keys[row], labeller.views_of(_photo(rows[row : row + 1], item))))
     return group[-1].position, viewed
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import xxhash
 
-from beam_jobs import ledgers, output, splits
+from beam_jobs import output, splits
 from beam_jobs.job import Job
 from beam_jobs.prepare import Steps
 from beam_jobs.signals import Heartbeat
@@ -16,6 +16,7 @@ from beam_jobs.stages.rank import Layout
 from beam_jobs.stages.scatter import LISTS
 from beam_jobs.stages.stage import Piece
 from beam_jobs.stages.write import Receipt
+from beam_jobs.staging import ledgers
 from prebatch import storage
 from prebatch.errors import PrebatchError
 from prebatch.manifest import Manifest, Split, StoredFile

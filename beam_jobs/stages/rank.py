@@ -8,13 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from beam_jobs import keylists, ledgers, splits
+from beam_jobs import splits
+from beam_jobs.formats import keylists
 from beam_jobs.job import Job
-from beam_jobs.ledgers import Census
 from beam_jobs.splits import Part
 from beam_jobs.stages import checks
 from beam_jobs.stages.scatter import LISTS, bucket_count
 from beam_jobs.stages.select import LOW_CONFIDENCE, NAMES_SHOWN, OVER_CLASS_CAP, Bucket
+from beam_jobs.staging import ledgers
+from beam_jobs.staging.ledgers import Census
 from prebatch.columns import Spec
 from prebatch.errors import InputError
 

@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from beam_jobs import keylists, ledgers, pointers, prediction_tables
+from beam_jobs.formats import keylists, prediction_tables
 from beam_jobs.job import Job
-from beam_jobs.ledgers import Census
 from beam_jobs.stages.stage import Piece
+from beam_jobs.staging import ledgers, pointers
+from beam_jobs.staging.ledgers import Census
 
 BUCKET_ROWS = 1 << 16  # Buckets grow in number with the dataset, not in size.
 

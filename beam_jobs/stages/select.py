@@ -6,12 +6,12 @@ from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 
-from beam_jobs import ledgers, pointers, splits
-from beam_jobs import usable as usable_labels
+from beam_jobs import splits
 from beam_jobs.job import Job
-from beam_jobs.ledgers import Census
 from beam_jobs.splits import Part
 from beam_jobs.stages.scatter import LISTS, PREDICTIONS, ROWS, Parcel
+from beam_jobs.staging import ledgers, pointers
+from beam_jobs.staging.ledgers import Census
 from prebatch.errors import InputError, UsageError
 from transforms import labels
 from transforms.labels import NO_LABEL
@@ -49,7 +49,7 @@ def join(group: tuple[int, Iterable[Parcel]], job: Job, census: Census) -> Itera
     origin = job.recipe.pseudo_labels
     if job.recipe.labelled or not (origin and origin.label_key):
         for rows in by_split.values():
-            rows["is_labelled"] = usable_labels.without_a_list(job.recipe)
+            rows["is_labelled"] = splits.is_labelled_by_default(job.recipe)
     for parcel in parcels:  # A second pass, so that a table far larger than the dataset is never held.
         if parcel.kind == PREDICTIONS:
             for split in splits.trained_on(job.recipe) & by_split.keys():
@@ -137,7 +137,7 @@ def _label(job: Job, part: Part, rows: np.ndarray, counts: collections.Counter[t
         rows["confidence"] = 1
         return rows
 
-    usable = usable_labels.has_usable_label(rows)
+    usable = pointers.has_usable_label(rows)
     if origin and len(lacking := rows[~usable & (rows["prediction"] == NO_LABEL)]):
         raise InputError(
             f"{origin.table or 'The input'} has no prediction for {ledgers.key_of(job, lacking[0])!r}"

@@ -8,13 +8,14 @@ import os
 from collections.abc import Generator, Iterator
 from typing import NamedTuple
 
-from beam_jobs import ledgers, prepare
+from beam_jobs import prepare
 from beam_jobs.job import Job, Task
-from beam_jobs.ledgers import Census, Ledger
-from beam_jobs.pieces import PieceWriter
 from beam_jobs.prepare import Prepared
 from beam_jobs.signals import Heartbeat
 from beam_jobs.stages import checks
+from beam_jobs.staging import ledgers
+from beam_jobs.staging.ledgers import Census, Ledger
+from beam_jobs.staging.pieces import PieceWriter
 from prebatch import storage, threads
 from prebatch.errors import InputError
 

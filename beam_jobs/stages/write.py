@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from beam_jobs import pieces, splits
+from beam_jobs import splits
 from beam_jobs.job import Job
 from beam_jobs.signals import Heartbeat
 from beam_jobs.stages.rank import Cut, Layout
+from beam_jobs.staging import pieces
 from prebatch import shards, storage
 from prebatch.columns import Column, Spec, arrow_schema
 from prebatch.manifest import StoredFile

@@ -47,7 +47,7 @@ def fetched(location: str) -> contextlib.AbstractContextManager[str]:
 
 def _download(teacher: str) -> str:
     if not all(map(importlib.util.find_spec, ("huggingface_hub", "keras_hub", "safetensors"))):
-        raise UsageError(f"The teacher {teacher} needs the hub extra: pip install 'prebatch[hub]'.")
+        raise UsageError(f"The teacher {teacher} needs the hub extra: in a clone, run pip install '.[hub]'.")
     import huggingface_hub
     from huggingface_hub.utils import disable_progress_bars
 

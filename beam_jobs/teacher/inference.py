@@ -9,7 +9,6 @@ from apache_beam.ml.inference.base import ModelHandler, RunInference
 from beam_jobs import quiet_import, signals
 from beam_jobs.job import Job, Task
 from beam_jobs.stages import predict
-from prebatch.errors import UsageError
 
 if TYPE_CHECKING:
     from beam_jobs.teacher.labeller import Labeller
@@ -35,10 +34,7 @@ class _Handler(ModelHandler):
         job = self._job
         with signals.reporting(job):
             signals.Heartbeat(job, "predict", "load", self._total_bytes)  # Stops here if another worker has failed.
-            try:
-                module = quiet_import.with_tensorflow("beam_jobs.teacher.labeller")
-            except ModuleNotFoundError as error:
-                raise UsageError(f"A teacher needs {error.name}: pip install 'prebatch[teacher]'.") from None
+            module = quiet_import.with_tensorflow("beam_jobs.teacher.labeller")
             return module.Labeller(job.provenance["teacher"]["location"], job.recipe.pseudo_labels, job.classes)
 
     def run_inference(self, batch: Sequence[Task], model: "Labeller", inference_args: Any = None) -> list[str]:

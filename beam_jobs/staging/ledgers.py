@@ -11,8 +11,8 @@ import pyarrow as pa
 import xxhash
 
 from beam_jobs.job import Job
-from beam_jobs.pointers import POINTER
 from beam_jobs.prepare import Dropped
+from beam_jobs.staging.pointers import POINTER
 from prebatch import storage
 from prebatch.columns import Spec, spec_from_json, spec_to_json
 from prebatch.errors import PrebatchError

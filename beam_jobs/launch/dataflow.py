@@ -9,7 +9,7 @@ from prebatch import storage
 from prebatch.errors import UsageError
 
 _REQUIRED = {"project": "ID", "region": "REGION", "temp_location": "gs://BUCKET/tmp"}
-_SETUP_FILE = pathlib.Path(__file__).parents[1] / "setup.py"
+_SETUP_FILE = pathlib.Path(__file__).parents[2] / "setup.py"
 
 
 def extra_flags(options: Mapping[str, Any], urls: Mapping[str, Any]) -> list[str]:

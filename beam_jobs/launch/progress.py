@@ -9,8 +9,9 @@ from typing import Any
 
 from tqdm import tqdm
 
-from beam_jobs import estimate, signals
+from beam_jobs import signals
 from beam_jobs.job import Job
+from beam_jobs.launch import estimate
 from beam_jobs.stages import checks
 from prebatch import storage
 from prebatch.errors import PrebatchError

@@ -10,7 +10,7 @@ import pydantic
 
 from beam_jobs.settings import SideFile
 from beam_jobs.source import Plan, Unit
-from beam_jobs.wanted import KnowsSplits
+from beam_jobs.sources.common.wanted import KnowsSplits
 from prebatch import storage
 from prebatch.errors import InputError, UsageError, unknown
 from prebatch.ops.text_features import ATTRIBUTE, TextFeatures

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from beam_jobs import inputs
 from beam_jobs.formats.compression import Compression
 from beam_jobs.source import Plan, Unit
-from beam_jobs.wanted import KnowsSplits
+from beam_jobs.sources.common.wanted import KnowsSplits
 from prebatch import storage
 from prebatch.errors import InputError, UsageError
 from prebatch.storage import FileInfo

@@ -8,10 +8,10 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from beam_jobs import image_sets
 from beam_jobs.formats import archives
 from beam_jobs.formats.archives import Member
 from beam_jobs.source import Example, Record, Source, Unit
+from beam_jobs.sources.common import image_sets
 from prebatch import storage
 from prebatch.errors import InputError
 from transforms.images import decode_rgb

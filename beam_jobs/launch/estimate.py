@@ -7,8 +7,10 @@ import os
 import shutil
 import time
 
-from beam_jobs import keylists, prepare, runners, splits
+from beam_jobs import prepare, splits
+from beam_jobs.formats import keylists
 from beam_jobs.job import Job, Task
+from beam_jobs.launch import runners
 from beam_jobs.source import Source, Unit
 from prebatch import storage
 from prebatch.summary import size_text

@@ -64,3 +64,8 @@ def find(ordered: np.ndarray, entries: np.ndarray) -> tuple[np.ndarray, np.ndarr
     ours = np.arange(len(theirs)) + np.repeat(first - (np.cumsum(counts) - counts), counts)
     same = ordered["check"][ours] == entries["check"][theirs]
     return ours[same], theirs[same]
+
+
+def has_usable_label(rows: np.ndarray) -> np.ndarray:
+    """Which rows keep their true label, once `is_labelled` is set. The teacher skips exactly these."""
+    return rows["is_labelled"] & (rows["label"] != NO_LABEL)

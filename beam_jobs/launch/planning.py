@@ -9,8 +9,9 @@ from typing import Any
 import xxhash
 
 import prebatch
-from beam_jobs import keylists, plugins, prediction_tables, quiet_import, splits
+from beam_jobs import plugins, quiet_import, splits
 from beam_jobs import recipe as recipes
+from beam_jobs.formats import keylists, prediction_tables
 from beam_jobs.job import Job, Task
 from beam_jobs.prepare import Steps
 from beam_jobs.recipe import HELD_OUT, Recipe
@@ -166,8 +167,7 @@ def _plan_teacher(recipe: Recipe, source: Source, raw_input: str, classes: list[
 def _analysis_code(recipe: Recipe) -> list[str | None]:
     if not recipe.analysis:
         return []
-    if not (version := _version("tensorflow-transform")):
-        raise UsageError("`analysis` needs tf.Transform: pip install 'prebatch[analysis]'.")
+    version = _version("tensorflow-transform")
     if not recipe.analysis.preprocessing_fn:
         return [version]
     quiet_import.with_tensorflow("tensorflow_transform")  # Before the user's file imports it.

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from beam_jobs.formats import archives
 from beam_jobs.formats.archives import Member
-from beam_jobs.keylists import WNID
+from beam_jobs.formats.keylists import WNID
 
 _IMAGE = re.compile(r"\.(jpe?g|jpe|jfif|png|webp|gif|bmp|tiff?|p[pg]m|heic|avif)$", re.IGNORECASE)
 _NOTES = re.compile(r"(\.(txt|md|xml|json|jsonl|[ct]sv|ya?ml|html?|pdf|py|sh|m|mat|md5)|readme|license|copying)$", re.I)

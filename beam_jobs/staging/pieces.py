@@ -15,10 +15,10 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from beam_jobs import ledgers, pointers
 from beam_jobs.job import Job
-from beam_jobs.ledgers import Census, Ledger
 from beam_jobs.prepare import Dropped, Prepared
+from beam_jobs.staging import ledgers, pointers
+from beam_jobs.staging.ledgers import Census, Ledger
 from prebatch import storage, threads
 from prebatch.columns import spec_of
 

@@ -10,8 +10,9 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from beam_jobs import dataflow, recipe_files
+from beam_jobs import recipe_files
 from beam_jobs.job import Job, Task
+from beam_jobs.launch import dataflow
 from prebatch import storage
 from prebatch.errors import PrebatchError, UsageError, unknown
 

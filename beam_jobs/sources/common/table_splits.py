@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from beam_jobs.formats.tables.batch import Batch, fold
-from beam_jobs.split_files import named_splits
+from beam_jobs.sources.common.split_files import named_splits
 from prebatch.errors import InputError
 
 DEFAULT = "train"
