@@ -15,7 +15,7 @@ from benchmarks.peers import BATCH, CORES, packed
 PACKAGES = ["ffcv", "numba", "torch"]
 FORMAT = (
     "One NDArrayField; os_cache on and a random order, as advised for data that fits in memory. "
-    "Its first batch waits for Numba to compile, and later batches overwrite earlier ones."
+    "Its file is padded to pages of 8 MB. Its first batch waits for Numba, and later batches overwrite earlier ones."
 )
 SETTINGS = [{"num_workers": 1}, {"num_workers": CORES}]
 _EPOCHS_AT_ONCE = 64
