@@ -47,3 +47,10 @@ $(JARS)/fetched: runner_configs/flink_server/pom.xml
 	rm -rf $(JARS)
 	mvn --batch-mode --quiet --file $< dependency:copy-dependencies -DincludeScope=runtime -DoutputDirectory="$(CURDIR)/$(JARS)"
 	touch $@
+
+# FFCV compiles against libopencv-dev and libturbojpeg0-dev. Where it fails, the results say that it is missing.
+.cache/peers/installed: benchmarks/peer-requirements.txt
+	$(PYTHON) -m venv .cache/peers
+	.cache/peers/bin/python -m pip install --quiet --requirement $<
+	-.cache/peers/bin/python -m pip install --quiet --no-deps ffcv==1.0.2
+	touch $@

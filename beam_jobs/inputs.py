@@ -1,10 +1,12 @@
 """Turns `--input` into files: a file, a folder, a glob, or a shard spec such as `train@128`."""
 
 import collections
+import contextlib
+import contextvars
 import fnmatch
 import itertools
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from prebatch import storage
 from prebatch.errors import InputError
@@ -15,13 +17,14 @@ SHARD = re.compile(r"(?P<stem>.*?)(?P<index>\d+)-of-(?P<count>\d+)(?P<suffix>\D.
 _SHARD_SPEC = re.compile(r"(?P<stem>.+)@(?P<count>\d+|\*)(?P<suffix>\..*|)")
 _WILDCARD = re.compile(r"[*?\[]")
 _CLUTTER = frozenset({"__macosx", "thumbs.db", "desktop.ini", "_success"})
+_set_aside = contextvars.ContextVar[tuple[str, ...]]("set_aside", default=())
 
 
-def find_files(input: str, keep: Callable[[FileInfo], bool] | None = None) -> list[FileInfo]:
+def find_files(input: str, keep: Callable[[FileInfo], bool] | None = None, *, in_shards: bool = True) -> list[FileInfo]:
     """The files that `input` names, sorted; a folder is searched at every depth.
 
     Hidden files are skipped, and so are those that `keep` refuses, unless `input` is that very file.
-    A gap in a set of `-of-N` shards is an error, unless a glob leaves those shards out.
+    A gap in a set of `-of-N` shards is an error, unless a glob leaves those shards out, or not `in_shards`.
     """
     url = storage.absolute(input)
     found, pattern = storage.stat(url), "*"
@@ -37,8 +40,22 @@ def find_files(input: str, keep: Callable[[FileInfo], bool] | None = None) -> li
         raise InputError(f"No input found: {url} does not exist.")
     root = root_of(url)
     files = [file for file in files if not is_hidden(relative(file.url, root)) and (not keep or keep(file))]
-    _check_shards(files, pattern)
+    # What is set aside is still found when it is itself what is asked for.
+    aside = tuple(folder + "/" for folder in _set_aside.get() if not (root + "/").startswith(folder + "/"))
+    files = [file for file in files if not (file.url + "/").startswith(aside)]
+    if in_shards:
+        _check_shards(files, pattern)
     return files
+
+
+@contextlib.contextmanager
+def setting_aside(urls: Iterable[str]) -> Iterator[None]:
+    """Keeps files and folders that may lie inside the input, such as the build's own output, out of listings."""
+    token = _set_aside.set(tuple(urls))
+    try:
+        yield
+    finally:
+        _set_aside.reset(token)
 
 
 def root_of(input: str) -> str:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from collections.abc import Container
 
 from beam_jobs.job import STAGING, Job
 from prebatch import manifest as manifests
@@ -15,11 +16,12 @@ _DELETES_AT_ONCE = 16
 # Only files with names that we give are ever deleted.
 _PARTIAL = r"(\.[0-9a-f]{12}\.partial)?"
 _STAGED = re.compile(
-    rf"{STAGING}/[0-9a-f]{{32}}/(\d+-\d+\.(rows|ledger)|[\w.-]+\.heartbeat|plan\.jsonl|go|failure|transform/.+){_PARTIAL}"
+    rf"{STAGING}/[0-9a-f]{{32}}/(\d+-\d+\.(rows|ledger)|[\w.-]+\.heartbeat|plan\.jsonl|go|failure|generation|transform/.+){_PARTIAL}"
 )
 _DATA = re.compile(
-    rf"data/(?P<generation>[0-9a-f]{{32}})/([\w.-]+-\d+-of-\d+\.arrow|[\w-]+\.index|quarantine\.jsonl|transform/.+){_PARTIAL}"
+    rf"data/[0-9a-f]{{32}}/([\w.-]+-\d+-of-\d+\.arrow|[\w-]+\.index|quarantine\.jsonl|transform/.+){_PARTIAL}"
 )
+_CLAIM = re.compile(rf"{STAGING}/([0-9a-f]{{32}})/generation")
 _UNFINISHED_MANIFEST = re.compile(r"manifest\.json\.[0-9a-f]{12}\.partial")
 
 
@@ -46,13 +48,20 @@ def is_whole(output: str, manifest: Manifest, thorough: bool) -> bool:
     return all(sizes.get(storage.join(output, path)) == file.size for path, file in manifest.files.items())
 
 
+def claim(output: str, fingerprint: str) -> None:
+    """Notes that a generation's files are this folder's own, to delete once no manifest needs them."""
+    storage.write(storage.join(output, STAGING, fingerprint, "generation"), b"")
+
+
 def publish(job: Job, manifest: Manifest) -> None:
     there = current(job.output, overwrite=True)
     if there and there.fingerprint not in (job.replaces, job.fingerprint):
         raise PrebatchError(f"Another build published to {job.output} meanwhile. Pass --overwrite to replace it.")
-    previous = there and (
-        there.provenance.get("previous") if there.fingerprint == job.fingerprint else there.fingerprint
-    )
+    previous = there.provenance.get("previous") if there else None
+    if there and there.fingerprint != job.fingerprint:
+        if previous:
+            claim(job.output, previous)
+        previous = there.fingerprint
     manifests.write(job.output, dataclasses.replace(manifest, provenance={**manifest.provenance, "previous": previous}))
 
 
@@ -64,22 +73,20 @@ def clear_run(job: Job) -> None:
 
 def clear(output: str, manifest: Manifest) -> None:
     """Removes staging and older generations. The one before this stays, for readers that are still on it."""
+    claimed = {claim[1] for claim in map(_CLAIM.fullmatch, _paths(output, STAGING)) if claim}
+    for generation in claimed - {manifest.provenance.get("previous")}:
+        _remove(output, f"data/{generation}", _DATA, keep=manifest.files)
     _remove(output, STAGING, _STAGED)
-    for path in _paths(output, "data"):
-        match = _DATA.fullmatch(path)
-        if match and path not in manifest.files and match["generation"] != manifest.provenance.get("previous"):
-            storage.remove(storage.join(output, path))
     for file in storage.walk(output, depth=1):
         if _UNFINISHED_MANIFEST.fullmatch(storage.name(file.url)):
             storage.remove(file.url)
-    for folder in (STAGING, "data"):
-        storage.remove_empty_folders(storage.join(output, folder))
 
 
 def _paths(output: str, folder: str) -> list[str]:
     return [file.url.removeprefix(output).lstrip("/") for file in storage.walk(storage.join(output, folder))]
 
 
-def _remove(output: str, folder: str, ours: re.Pattern[str]) -> None:
-    urls = [storage.join(output, path) for path in _paths(output, folder) if ours.fullmatch(path)]
+def _remove(output: str, folder: str, ours: re.Pattern[str], keep: Container[str] = ()) -> None:
+    urls = [storage.join(output, path) for path in _paths(output, folder) if ours.fullmatch(path) and path not in keep]
     list(threads.mapped(storage.remove, urls, _DELETES_AT_ONCE))
+    storage.remove_empty_folders(storage.join(output, folder))

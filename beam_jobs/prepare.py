@@ -71,7 +71,11 @@ class Steps:
         }
 
     def preprocess(self, split: str) -> Preprocess:
-        return self._programs[ops_for_split(self._recipe.preprocess, split)]
+        recipe = self._recipe
+        has_own_ops = isinstance(recipe.preprocess, dict) and split in recipe.preprocess
+        if recipe.holdout and split == HELD_OUT and not has_own_ops:
+            split = recipe.training_splits[0]
+        return self._programs[ops_for_split(recipe.preprocess, split)]
 
     def prepare(self, source: Source, group: list[Item]) -> Prepared:
         prepared = Prepared(len(group), group[-1].position)

@@ -11,6 +11,7 @@ import pydantic
 from beam_jobs import plugins, sources
 from beam_jobs.settings import PseudoLabels, Settings, SideFile
 from beam_jobs.source import Source
+from prebatch.dataset import LABELLED_SUFFIX
 from prebatch.errors import UsageError, unknown
 
 HELD_OUT = "val"
@@ -27,6 +28,11 @@ def _op_strings(value: Any) -> Any:
 
 def _names(value: Any) -> Any:
     return [name.strip() for name in value.split(",")] if isinstance(value, str) else value or []
+
+
+def _without_twins(names: list[str]) -> list[str]:
+    """A split and its `_labelled` twin are built together."""
+    return list(dict.fromkeys(name.removesuffix(LABELLED_SUFFIX) for name in names))
 
 
 def _count_or_fraction(value: Any) -> int | float:
@@ -108,7 +114,7 @@ class Recipe(Settings):
     subset: SideFile | None = None
     subset_splits: Names = []
 
-    splits: Names = []
+    splits: Annotated[Names, pydantic.AfterValidator(_without_twins)] = []
     training_splits: Annotated[Names, pydantic.Field(min_length=1)] = ["train"]
     unions: dict[str, Names] = {}
     holdout: Annotated[float, pydantic.Field(gt=0, lt=1)] | None = None
@@ -135,6 +141,9 @@ def resolve(values: Mapping[str, Any]) -> tuple[Recipe, Source]:
     for key in values:
         if key not in valid:
             raise unknown("recipe key", key, valid)
+    for group in ("pseudo_labels", "analysis"):
+        if isinstance(values.get(group), dict):
+            values = {**values, group: {key: one for key, one in values[group].items() if one is not None} or None}
     recipe = _validated(Recipe, {key: values[key] for key in Recipe.model_fields if values.get(key) is not None})
     shared = {key: getattr(recipe, key) for key in recipe.model_fields_set}
     return recipe, _validated(kind, {key: shared.get(key, values[key]) for key in kind.model_fields if key in values})

@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 
 from beam_jobs.recipe import HELD_OUT, Recipe
 from prebatch.dataset import LABELLED_SUFFIX
@@ -27,7 +27,16 @@ def unions(recipe: Recipe) -> dict[str, list[str]]:
 
 
 def members(recipe: Recipe, split: str) -> list[str]:
-    return unions(recipe).get(split, [split])
+    return expanded(unions(recipe), split)
+
+
+def expanded(by_name: Mapping[str, Sequence[str]], split: str, within: tuple[str, ...] = ()) -> list[str]:
+    """The source splits that a split is made of, each once. A union may name other unions."""
+    if split in within:
+        raise UsageError(f"The union {split} includes itself. Give it a name that no split of the input has.")
+    if split not in by_name:
+        return [split]
+    return list(dict.fromkeys(part for name in by_name[split] for part in expanded(by_name, name, (*within, split))))
 
 
 def is_training(recipe: Recipe, split: str) -> bool:
@@ -80,7 +89,7 @@ def named_in(recipe: Recipe) -> list[tuple[str, str]]:
     """Each (recipe key, split name) in which a misspelt name would otherwise do nothing, silently."""
     by_split = recipe.preprocess if isinstance(recipe.preprocess, dict) else {}
     named = [("preprocess", name) for name in by_split if name != "default"]
-    for key in ("splits", "drop_empty_masks", "subset_splits"):
+    for key in ("splits", "training_splits", "drop_empty_masks", "subset_splits"):
         named += ((key, name) for name in getattr(recipe, key))
     return named + [("unions", name) for names in recipe.unions.values() for name in names]
 

@@ -1,8 +1,7 @@
 """Build time and memory at two sizes, against a bare process pool that only decodes and resizes."""
 
 import argparse
-import functools
-import io
+import collections
 import json
 import multiprocessing
 import os
@@ -10,31 +9,21 @@ import pathlib
 import shutil
 import statistics
 import sys
-import tarfile
 import tempfile
 
 from benchmarks import photos
 from benchmarks.measure import PREBATCH, run_watched
+from benchmarks.peers import class_tars
 
 
 def bare_pool(path: str) -> None:
     """Reads the same tar and runs the same kernels on every core, but keeps nothing."""
-    with tarfile.open(path) as archive:
-        classes = [(member.offset_data, member.size) for member in archive]
     with multiprocessing.Pool() as pool:
-        pool.starmap(functools.partial(_decode_class, path), classes, chunksize=1)
+        pool.map(_decode_class, class_tars.units(path), chunksize=1)
 
 
-def _decode_class(path: str, offset: int, size: int) -> None:
-    from transforms.images import decode_rgb
-    from transforms.preprocess import Preprocess
-
-    resize = Preprocess("resize(256, method=area)", dialect="s4l", roles={"image": "image"})
-    with open(path, "rb") as file:
-        file.seek(offset)
-        with tarfile.open(fileobj=io.BytesIO(file.read(size))) as archive:
-            for member in archive:
-                resize({"image": decode_rgb(archive.extractfile(member).read())})
+def _decode_class(unit: class_tars.Unit) -> None:
+    collections.deque(class_tars.examples(unit), maxlen=0)
 
 
 def measure(jpegs: list[bytes], sizes: list[int], rounds: int) -> dict[str, dict[int, list[dict[str, float]]]]:

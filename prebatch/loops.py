@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import time
+import weakref
 from collections.abc import Callable, Generator
 from typing import Any, Generic, Self, TypeVar
 
@@ -44,6 +45,8 @@ class Loop(Generic[T]):
         self._open_at = open_at
         self.tally = tally
         self._cursor: Generator[T] | None = None
+        # Weak, so that leaving a `for` loop ends its pass at once.
+        self._passes = weakref.WeakSet[Generator[T]]()
         self.steps = steps  # None for training, which never ends.
 
     @property
@@ -52,8 +55,10 @@ class Loop(Generic[T]):
         return self.tally.step
 
     def __iter__(self) -> Generator[T]:
-        self.close()
-        return _tallied(self._open_at, self.step if self.steps is None else 0, self.tally)
+        batches = _tallied(self._open_at, self.step if self.steps is None else 0, self.tally)
+        self._cursor = None
+        self._passes.add(batches)
+        return batches
 
     def __next__(self) -> T:
         if self._cursor is None:
@@ -79,10 +84,10 @@ class Loop(Generic[T]):
         return self.tally.stats()
 
     def close(self) -> None:
-        """Stops the reading that `next` started. Dropping the loop does the same."""
-        if self._cursor is not None:
-            self._cursor.close()
-            self._cursor = None
+        """Stops all reading that the loop has started."""
+        self._cursor = None
+        for batches in list(self._passes):
+            batches.close()
 
     def __enter__(self) -> Self:
         return self

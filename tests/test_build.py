@@ -195,7 +195,7 @@ def test_rows_of_different_shapes_are_refused(tmp_path):
 def test_a_partial_dataset_warns_and_strict_refuses_it(tmp_path):
     input = photos.write(tmp_path / "in", {"train.tar": photos.train_tar(photos.training_images())})
     warnings = " ".join(build("imagenet", input, tmp_path / "out", preprocess="resize(8)").warnings)
-    assert all(part in warnings for part in ("3 of 1,000 classes", "train has 15 records", "validation is missing"))
+    assert all(part in warnings for part in ("3 classes, not 1,000", "train has 15 records", "validation is missing"))
     for expected in ({"classes": 4}, {"examples": {"train": 16}}):
         with pytest.raises(prebatch.PrebatchError, match="`strict` is set"):
             build("imagenet", input, tmp_path / "strict", preprocess="resize(8)", expected=expected, strict=True)
@@ -253,3 +253,34 @@ def test_a_changed_input_or_plugin_never_reuses_staged_work(tmp_path):
     plugin.write_text("def keep(example):\n    return example['label'] == 1\n")
     build("image_folder", input, tmp_path / "out", overwrite=True, **keys)
     assert list(read_rows(tmp_path / "out")) == ["b/2.png"]
+
+
+def test_unions_may_nest_and_a_member_that_is_missing_is_named(tmp_path):
+    input = photos.official(tmp_path / "in")
+    keys = {"expected": {}, "preprocess": {"train": "resize(4)", "validation": "resize(4)"}, "holdout": 0.4}
+    unions = {"all": ["trainval", "validation", "train", "tset"]}
+    manifest = build("imagenet", input, tmp_path / "out", unions=unions, splits=["all"], **keys)
+    assert (list(manifest.splits), len(read_rows(tmp_path / "out", "all"))) == (["all"], 21)
+    assert ["split in unions 'tset'" in warning for warning in manifest.warnings] == [True]
+
+
+def test_the_output_and_unlabelled_images_may_lie_inside_the_input(tmp_path):
+    photos.write(tmp_path, {f"{name}/1.jpg": photos.jpeg(1) for name in ("cat", "dog", "extra")})
+    keys = {"unlabelled": tmp_path / "extra", "preprocess": "resize(4)", "strict": True, "splits": ["train_labelled"]}
+    first = build("image_folder", tmp_path, tmp_path / "built", **keys)
+    assert {key: row["label"] for key, row in read_rows(tmp_path / "built").items()} == {
+        "cat/1.jpg": 0,
+        "dog/1.jpg": 1,
+        "1.jpg": -1,
+    }
+    assert build("image_folder", tmp_path, tmp_path / "built", **keys) == first
+
+
+def test_outputs_that_share_a_data_folder_leave_each_other_alone(tmp_path, counting):
+    (tmp_path / "big/mine/empty").mkdir(parents=True)
+    for seed, name in enumerate("ab"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "data").symlink_to(tmp_path / "big")
+        counting(name, seed=seed)
+    prebatch.open(tmp_path / "a").verify()
+    assert (tmp_path / "big/mine/empty").is_dir()

@@ -28,4 +28,4 @@ def test_a_large_unit_is_judged_by_its_start(tmp_path, monkeypatch, capsys):
     assert lines["Estimated"][1] == "32"
     assert int(lines["examples"][0]) == pytest.approx(300, rel=0.15)
     assert float(lines["output"][0]) == pytest.approx(300 * 0.196608, rel=0.15)
-    assert "WARNING: Found 1 of 1,000 classes" in printed.err
+    assert "WARNING: Found 1 classes, not 1,000" in printed.err

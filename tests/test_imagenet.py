@@ -11,7 +11,7 @@ from PIL import Image
 import prebatch
 from beam_jobs.sources.image_folder import ImageFolder
 from beam_jobs.sources.imagenet import ImageNet
-from tests import photos
+from tests import photos, stores
 from tests.builds import build, read_rows
 from tests.photos import VALIDATION, VALIDATION_CLASSES, VALIDATION_LABELS, WNIDS, jpeg, tar, write
 
@@ -185,8 +185,8 @@ def test_classes_keep_the_full_numbering(tmp_path):
         (["bus/1.jpg", "train/1.PNG"], [("train", 0), ("train", 1)], ["bus", "train"]),
         (["pets/cat/old/1.jpg", "pets/dog/1.jpg"], [("train", 0), ("train", 1)], ["cat", "dog"]),
         (
-            ["Training/b/1.jpg", "valid/a/1.jpg", "test/1.jpg"],
-            [("train", 1), ("validation", 0), ("test", -1)],
+            ["Training/b/1.jpg", "Training/a/1.jpg", "valid/a/1.jpg", "test/1.jpg"],
+            [("train", 1), ("train", 0), ("validation", 0), ("test", -1)],
             ["a", "b"],
         ),
         (["1.jpg", "2.jpg"], [("train", -1), ("train", -1)], None),
@@ -292,3 +292,89 @@ def test_the_miniature_tars_of_tfds(tmp_path, shared_data):
     assert [classes[validation[key]["label"]] for key in sorted(validation)] == answers.read_text().split()[:10]
     assert_like_tensorflow(train, files["train"], validation=False)
     assert_like_tensorflow(validation, files["validation"], validation=True)
+
+
+@pytest.mark.parametrize(
+    ("beside", "warning"),
+    [
+        ({"figures/plot.png": jpeg(1)}, "figures/plot.png"),
+        ({"imagenet-r.tar": tar({f"imagenet-r/{WNIDS[0]}/art.jpg": jpeg(1)})}, "art.jpg"),
+        ({"imagenetv2.tar.gz": tar({"v2/0/a.jpeg": jpeg(1), "v2/1/b.jpeg": jpeg(1)}, "w:gz")}, "a.jpeg"),
+        ({"ILSVRC2012_img_test_v10102019/ILSVRC2012_test_00000001.JPEG": jpeg(1)}, None),
+    ],
+)
+def test_other_pictures_beside_the_download_shift_no_label(tmp_path, beside, warning):
+    found, plan = records(ImageNet(), write(tmp_path, LAYOUTS["official"] | beside))
+    assert (found, plan.classes) == (EXPECTED, WNIDS)
+    assert [warning in text for text in plan.warnings] == [True] * bool(warning)
+
+
+def test_a_folder_that_is_no_wnid_is_no_class_among_wnids(tmp_path):
+    _, plan = records(ImageNet(), write(tmp_path, IN_FOLDERS | {"figures/plot.png": jpeg(1)}))
+    assert plan.classes == WNIDS
+    assert "figures/plot.png" in plan.warnings[0]
+
+
+def test_a_training_folder_and_the_official_number_outrank_the_rest_of_a_name(tmp_path):
+    names = [f"train/{WNIDS[1]}/ILSVRC2012_val_00000007.JPEG", "val/ILSVRC2012_val_00000001_2.JPEG"]
+    found, plan = records(ImageNet(), write(tmp_path, dict.fromkeys(names, b"x") | DEVKIT))
+    assert [(split, plan.classes[label]) for (split, _), (label, _) in found.items()] == [
+        ("train", WNIDS[1]),
+        ("validation", VALIDATION_CLASSES[0]),
+    ]
+
+
+def test_tars_on_a_store_are_read_like_local_ones(tmp_path):
+    one_tar = {"imagenet.tar": tar(under("val/", VALIDATION) | under("train/", IN_FOLDERS)), **DEVKIT}
+    with stores.serve("s3", tmp_path) as store:
+        for number, files in enumerate([LAYOUTS["official"], one_tar]):
+            assert records(ImageNet(), store.upload(write(tmp_path / str(number), files)))[0] == EXPECTED
+
+
+def pets(prefix):
+    return {f"{prefix}{name}/1-of-3.jpg": name.encode() for name in ("cat", "dog")}
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        pets("train/train/") | pets("test/test/"),
+        pets("train/images/") | pets("test/images/"),
+        pets("seg_train/seg_train/") | pets("seg_test/seg_test/"),
+        {"train.zip": zipped(pets("")), "test.zip": zipped(pets("test/"))},
+    ],
+)
+def test_wrappers_and_archives_are_not_classes(tmp_path, files):
+    found, plan = records(ImageFolder(), write(tmp_path, files))
+    assert sorted((split, *value) for (split, _), value in found.items()) == [
+        (split, label, name) for split in ("test", "train") for label, name in enumerate([b"cat", b"dog"])
+    ]
+    assert (plan.classes, plan.warnings) == (["cat", "dog"], [])
+
+
+@pytest.mark.parametrize(
+    ("files", "classes", "warning"),
+    [
+        (pets("photos/") | {"docs/banner.png": b""}, ["docs", "photos"], "'photos' is taken as one class"),
+        (pets("train/") | {"val/images/1.jpg": b""}, ["cat", "dog"], "validation has no class folders"),
+        (
+            pets("train/") | {"val/Cat/1.jpg": b"", "val/dog/1.jpg": b""},
+            ["Cat", "cat", "dog"],
+            "'Cat', have no training",
+        ),
+        (pets("") | {"classes.txt": "class\ncat\ndog"}, ["class", "cat", "dog"], "'class', have no training"),
+        ({"n02085620-Chihuahua/1.jpg": b"", "classes.txt": "n02085620-Chihuahua"}, ["n02085620-Chihuahua"], None),
+        ({"cat.zip": zipped({"1.jpg": b""}), "dog.zip": zipped({"1.jpg": b""})}, ["cat", "dog"], None),
+    ],
+)
+def test_doubtful_classes_are_mentioned(tmp_path, files, classes, warning):
+    write(tmp_path, files)
+    _, plan = records(ImageFolder(classes=str(tmp_path / "classes.txt") if "classes.txt" in files else None), tmp_path)
+    assert plan.classes == classes
+    assert [warning in text for text in plan.warnings] == [True] * bool(warning)
+
+
+def test_two_folders_for_one_split_are_refused(tmp_path):
+    (write(tmp_path, pets("train/") | pets("val/")) / "validation").symlink_to("val")
+    with pytest.raises(prebatch.InputError, match="val and validation are both the split validation"):
+        ImageFolder().plan(str(tmp_path))

@@ -148,6 +148,9 @@ def test_leaving_a_loop_early_leaks_no_thread_or_file(tmp_path):
             for _ in loop:
                 break
             assert resources() == before
+        with ds.train(4) as loop:
+            next(held := iter(loop))
+        assert (resources(), list(held)) == (before, [])
         next(ds.train(4))
         assert resources() == before
     finally:

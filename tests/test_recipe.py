@@ -23,6 +23,8 @@ from tests.builds import build
         ({"preprocess.valdation": "resize(8)"}, "Did you mean 'validation'"),
         ({"online": "flip_lrr"}, "Did you mean 'flip_lr'"),
         ({"drop_empty_masks": ["val"]}, "Unknown split in drop_empty_masks 'val'"),
+        ({"training_splits": ["train", "val"]}, "Unknown split in training_splits 'val'"),
+        ({"labelled": __file__, "preprocess": "copy_label|resize(8)"}, "true labels that are to be hidden"),
         ({"source": "imagnet"}, "Did you mean 'imagenet'"),
         ({"source": "no_such_module:Source"}, "Cannot load"),
         ({"stored_batch": 0}, "stored_batch.*greater than or equal to 1, not 0"),

@@ -13,13 +13,15 @@ GROUND_TRUTH = "ilsvrc2012_validation_ground_truth.txt"
 META = "meta.mat"
 SOLUTION = "loc_val_solution.csv"
 
-_NUMBER = re.compile(r"(\d+)(\.[A-Za-z]+)?$")
+_OFFICIAL_NUMBER = re.compile(r"ILSVRC\d+_val_(\d+)", re.IGNORECASE)
+_LAST_NUMBER = re.compile(r"(\d+)(\.[A-Za-z]+)?$")
 _MAX_DEVKIT_FILE_BYTES = 64 << 20
 
 
 def image_number(name: str) -> int | None:
-    """The number that ends a file name: 293 for `ILSVRC2012_val_00000293.JPEG`."""
-    match = _NUMBER.search(name)
+    """293 for `ILSVRC2012_val_00000293.JPEG`, whatever follows it. In other names, the number that ends them."""
+    base = posixpath.basename(name)
+    match = _OFFICIAL_NUMBER.match(base) or _LAST_NUMBER.search(base)
     return int(match[1]) if match else None
 
 

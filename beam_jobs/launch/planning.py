@@ -9,19 +9,18 @@ from typing import Any
 import xxhash
 
 import prebatch
-from beam_jobs import plugins, quiet_import, splits
+from beam_jobs import inputs, plugins, quiet_import, splits
 from beam_jobs import recipe as recipes
 from beam_jobs.formats import keylists, prediction_tables
-from beam_jobs.job import Job, Task
+from beam_jobs.job import STAGING, Job, Task
 from beam_jobs.prepare import Steps
 from beam_jobs.recipe import HELD_OUT, Recipe
 from beam_jobs.source import Plan, Source, Unit
 from beam_jobs.sources.image_folder import UnlabelledImages
 from beam_jobs.stages import checks
 from beam_jobs.teacher import files as teacher_files
-from prebatch import ops, storage
+from prebatch import manifest, ops, storage
 from prebatch.errors import InputError, UsageError, unknown
-from prebatch.manifest import FORMAT_VERSION
 
 _LIBRARIES = ("numpy", "pyarrow", "opencv-python-headless", "simplejpeg", "pillow")
 # Keys that change no stored byte, and keys that act only after staging.
@@ -35,24 +34,26 @@ _NOT_IN_PREDICTIONS = {"teacher", "batch_size", "min_confidence", "max_per_class
 def plan(recipe: Recipe, source: Source, input: str, output: str) -> tuple[Job, list[tuple[Unit, bool]]]:
     """Returns the job and its units, largest first, each with whether it is of the `unlabelled` images."""
     _check(recipe)
-    main = source.plan(input)
+    own = [storage.join(output, name) for name in (manifest.FILE_NAME, "data", STAGING, "predictions")]
+    if output == input:
+        raise UsageError(f"--output must be another folder than --input, such as {storage.join(input, 'built')}.")
+    with inputs.setting_aside([*own, *filter(None, [recipe.unlabelled])]):
+        main, extra = source.plan(input), _plan_unlabelled(recipe)
     if not main.units:
         raise InputError(
             f"No input found in {input} for the {recipe.source} source. {' '.join(main.warnings[:1])}".strip()
         )
-    extra = _plan_unlabelled(recipe)
-    for file in (*main.files, *extra.files):
-        if file.url.startswith(tuple(storage.join(output, name, "") for name in ("data", "_staging", "predictions"))):
-            raise UsageError(f"The output {output} lies inside the input, and would be read as input. Move it out.")
+    if shared := {file.url for file in main.files} & {file.url for file in extra.files}:
+        raise UsageError(f"{min(shared)} is both in the input and in `unlabelled`. Give them separate folders.")
     units = [(unit, False) for unit in main.units] + [(unit, True) for unit in extra.units]
     units.sort(key=lambda pair: -pair[0].size)  # A runner that deals them out in turn then ends evenly.
 
     classes = main.classes or (keylists.read_classes(recipe.classes) if recipe.classes else None)
     warnings = [*main.warnings, *extra.warnings]
-    if classes and len(classes) < (recipe.expected.classes or 0):
+    if classes and len(classes) != (recipe.expected.classes or len(classes)):
         warnings.append(
-            f"Found {len(classes):,} of {recipe.expected.classes:,} classes, so labels are numbered differently "
-            "from the full dataset's. Set `classes` to keep its numbering."
+            f"Found {len(classes):,} classes, not {recipe.expected.classes:,}, so labels are numbered differently "
+            "from the published dataset's. Set `classes` to keep its numbering."
         )
     checks.enforce(recipe, warnings)
 
@@ -72,7 +73,7 @@ def plan(recipe: Recipe, source: Source, input: str, output: str) -> tuple[Job, 
         raw_input,
         [plugins.source_checksum(path) for path in recipe.ops.values()],
         libraries,
-        FORMAT_VERSION,
+        manifest.FORMAT_VERSION,
     )
     data_fingerprint = fingerprint(
         rows_fingerprint,
@@ -123,6 +124,10 @@ def fingerprint(*things: Any) -> str:
 def _check(recipe: Recipe) -> None:
     """Refuses a recipe that would fail, or do something else than it says, only after work has been done."""
     Steps(recipe)
+    if splits.relabels(recipe) and "copy_label" in str(recipe.preprocess):
+        raise UsageError(
+            "copy_label in preprocess would store the true labels that are to be hidden. Move it to online."
+        )
     for spec in recipe.online.values() if isinstance(recipe.online, dict) else [recipe.online]:
         ops.check(spec, recipe.dialect)
     if recipe.expected.examples:

@@ -18,8 +18,8 @@ class ImageFolder(ImageSource):
 
     def plan(self, input: str) -> Plan:
         files, images, warnings = _find(input)
-        found, outside = image_sets.classify(images, "train")
-        warnings += image_sets.passed_over(outside, "outside the split folders")
+        found, outside, doubts = image_sets.classify(images, "train")
+        warnings += doubts + image_sets.passed_over(outside, "outside the split folders")
 
         # A split with no class folders has no labels. In one that has them, a loose image is a stray.
         labelled = {image.split for image in found if image.class_name}
@@ -30,6 +30,9 @@ class ImageFolder(ImageSource):
         labels = {name: label for label, name in enumerate(classes)}
         if unlisted := [name for name in names if name not in labels]:
             raise InputError(f"The class folder {unlisted[0]!r} is not listed in {self.classes}.")
+        warnings += image_sets.untrained(classes, {c for _, split, c in found if split == "train" and c})
+        if names and (bare := {image.split for image in found} - labelled - {"test"}):
+            warnings.append(f"The split {min(bare)} has no class folders, so its labels are -1.")
         items = [
             Item(image.member, image.split, labels[image.class_name] if image.class_name else NO_LABEL)
             for image in found
@@ -49,16 +52,25 @@ class UnlabelledImages(ImageSource):
 
 
 def _find(input: str) -> tuple[list[FileInfo], list[Member], list[str]]:
-    files, root = inputs.find_files(input), inputs.root_of(input)
+    files, root = inputs.find_files(input, in_shards=False), inputs.root_of(input)
     packed = [file for file in files if archives.is_tar(file.url) or archives.is_zip(file.url)]
     if packed and not any(image_sets.is_image(file.url) for file in files):
-        files, members = packed, [member for file in packed for member in image_sets.list_archive(file.url)]
+        files, members = packed, [member for file in packed for member in _members(file.url, len(packed) > 1)]
     else:
         members = [Member(inputs.relative(file.url, root), file.url, 0, file.size) for file in files]
         files = [file for file in files if image_sets.is_image(file.url)]
     images = [member for member in members if image_sets.is_image(member.name)]
     others = [m for m in members if not image_sets.is_image(m.name) and not image_sets.is_note(storage.name(m.name))]
     return files, images, image_sets.passed_over(others, "without an image's extension")
+
+
+def _members(archive: str, is_one_of_several: bool) -> list[Member]:
+    """Among several archives, one that is named for a split, or that holds no folders, stands for a folder."""
+    members, stem = list(image_sets.list_archive(archive)), storage.name(archive).partition(".")[0]
+    folder = image_sets.split_of_container(stem) or (None if any("/" in member.name for member in members) else stem)
+    if not (is_one_of_several and folder):
+        return members
+    return [member._replace(name=f"{folder}/{member.name.removeprefix(folder + '/')}") for member in members]
 
 
 SOURCE = ImageFolder

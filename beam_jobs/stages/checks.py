@@ -74,15 +74,14 @@ def _shortfalls(recipe: Recipe, read: Mapping[str, int]) -> list[str]:
             warnings.append(f"The split {split} is missing from the input.")
         elif count and found < count:
             warnings.append(f"The split {split} has {found:,} records, where the published dataset has {count:,}.")
-    known = {
-        *read,
-        *splits.unions(recipe),
-        *recipe.expected.examples,
-        *_USUAL_SPLITS,
-        *[HELD_OUT] * bool(recipe.holdout),
-    }
-    unused = [] if recipe.splits else [(key, name) for key, name in splits.named_in(recipe) if name not in known]
-    return warnings + [str(unknown(f"split in {key}", name, read)) for key, name in unused]
+    known = {*read, *splits.unions(recipe), *recipe.expected.examples, *[HELD_OUT] * bool(recipe.holdout)}
+    for key, name in splits.named_in(recipe):
+        # A recipe may have ops for a usual split that this input lacks. With `splits`, others go unseen.
+        is_excused = key != "unions" and (name in _USUAL_SPLITS or not splits.is_wanted(recipe, name))
+        is_unbuilt = key == "unions" and not splits.is_wanted(recipe, name)
+        if name not in known and not is_excused and not is_unbuilt:
+            warnings.append(str(unknown(f"split in {key}", name, read)))
+    return warnings
 
 
 def enforce(recipe: Recipe, warnings: list[str]) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from beam_jobs import splits
+from beam_jobs import output, splits
 from beam_jobs.formats import keylists
 from beam_jobs.job import Job
 from beam_jobs.splits import Part
@@ -119,6 +119,7 @@ def lay_out(tally: Tally, job: Job, census: Census) -> Iterator[Layout]:
             stored_batch = job.recipe.stored_batch or _default_stored_batch(row_bytes)
             batches = max(min(job.recipe.shard_bytes // row_bytes, _MAX_SHARD_ROWS) // stored_batch, 1)
             layout.cuts[part.name] = Cut(spec, [0, *itertools.accumulate(sizes)], stored_batch, batches * stored_batch)
+    output.claim(job.output, job.fingerprint)  # Before any step can write a file of it.
     yield layout
 
 

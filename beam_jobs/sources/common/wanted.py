@@ -3,6 +3,7 @@
 import pydantic
 
 from beam_jobs.source import Source, Unit
+from beam_jobs.splits import expanded
 from prebatch.errors import InputError
 
 
@@ -16,7 +17,7 @@ class KnowsSplits(Source):
     def wants(self, split: str) -> bool:
         if not self.splits or self.holdout:
             return True
-        return any(split in self.unions.get(name, (name,)) for name in self.splits)
+        return any(split in expanded(self.unions, name) for name in self.splits)
 
     def wanted_units(self, units: list[Unit]) -> list[Unit]:
         """By `where["split"]`."""
