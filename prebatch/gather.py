@@ -9,7 +9,7 @@ import pyarrow as pa
 from prebatch import codecs
 from prebatch.columns import BYTES, STRING, Column
 from prebatch.errors import CorruptDataError
-from prebatch.index import SLACK, Index
+from prebatch.index import SLACK, Index, distinct
 from prebatch.threads import Workers
 
 _SMALL_ROW_BYTES = 16 << 10  # Smaller rows are mostly Python's work, for which threads would only queue.
@@ -37,10 +37,10 @@ class Rows:
 
     def __init__(self, index: Index, rows: np.ndarray) -> None:
         owners = index.locate(rows)
-        self.stored_batches, self._source = np.unique(owners, return_inverse=True)
+        self.stored_batches, self._source = distinct(owners)
         self._index = index
         self._within = rows - index.first_row[owners]
-        self._starts = index.buffers[owners]
+        self._starts = index.buffers[self.stored_batches].take(self._source, axis=0)
 
     def gather(self, name: str, buffers: Sequence[pa.Buffer], decoders: Decoders) -> np.ndarray:
         """One column. `buffers` are the bytes of `stored_batches`, each with `SLACK` bytes after it."""

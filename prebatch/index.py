@@ -1,6 +1,7 @@
 """A split's binary index: where each stored batch lies, and where its columns lie inside it."""
 
 import numpy as np
+import pyarrow as pa
 
 from prebatch import manifest as manifests
 from prebatch import storage
@@ -29,6 +30,15 @@ def entry_type(spec: Spec) -> np.dtype:
     return np.dtype([*head, ("buffers", "<u4", (buffers,))])
 
 
+def distinct(numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct int64 values in order of first use, and each number's place among them. Hashing beats sorting."""
+    encoded = pa.Array.from_buffers(pa.int64(), len(numbers), [None, pa.py_buffer(numbers)]).dictionary_encode()
+    values, places = encoded.dictionary, encoded.indices
+    return np.frombuffer(values.buffers()[1], np.int64, len(values)), np.frombuffer(
+        places.buffers()[1], np.int32, len(places)
+    )
+
+
 class Index:
     """Holds each field of the entries as an array over the split's stored batches."""
 
@@ -49,6 +59,7 @@ class Index:
         self.rows = entries["rows"].astype(np.int64)
         self.buffers = entries["buffers"]
         self.first_row = np.cumsum(self.rows) - self.rows
+        self._is_even = len(self) and (self.rows[:-1] == self.rows[0]).all() and 0 < self.rows[-1] <= self.rows[0]
         if self.rows.sum() != split.examples or not self._is_in_bounds():
             raise CorruptDataError(f"{storage.join(root, split.index)} does not agree with the manifest.")
 
@@ -56,7 +67,9 @@ class Index:
         return len(self.rows)
 
     def locate(self, rows: np.ndarray) -> np.ndarray:
-        """The stored batch that holds each row."""
+        """The stored batch that holds each row; -1 for padding."""
+        if self._is_even:
+            return rows // self.rows[0]
         return np.searchsorted(self.first_row, rows, side="right") - 1
 
     def _is_in_bounds(self) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from prebatch.index import Index
+from prebatch.index import Index, distinct
 from prebatch.order import Window
 from prebatch.supply import Supply
 
@@ -75,8 +75,7 @@ def _whole_steps(index: Index, windows: Iterator[Window], step_rows: int) -> Ite
         rows = np.concatenate([rows, window.rows])
         epochs = np.concatenate([epochs, np.full(len(window.rows), window.epoch, np.int32)])
         if cut := len(rows) - len(rows) % step_rows:
-            needed, first_use = np.unique(index.locate(rows[:cut]), return_index=True)
-            needed = needed[np.argsort(first_use)]
+            needed, _ = distinct(index.locate(rows[:cut]))
             needed = needed[needed >= 0]
             yield Steps(rows[:cut], epochs[:cut], needed, int(index.length[needed].sum()))
             rows, epochs = rows[cut:], epochs[cut:]

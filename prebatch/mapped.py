@@ -1,6 +1,10 @@
 """Supplies stored batches from local shards, memory-mapped."""
 
+import ctypes
+import functools
+import mmap
 import os
+import sys
 import threading
 from concurrent.futures import Future
 
@@ -13,6 +17,9 @@ from prebatch.index import SLACK, Index
 from prebatch.threads import Workers
 
 _MAX_MAPPED = 16_384  # Linux allows a process 65,530 mappings.
+_CACHEABLE_SHARE = 0.5  # Of the machine's memory.
+_CORES = os.cpu_count() or 1
+_HUGE_PAGES, _POPULATE_READ = 14, 22  # Linux's numbers for madvise.
 _ADVICE_BYTES = 1 << 20  # The kernel reads ahead little more than this for one call.
 
 
@@ -33,9 +40,9 @@ class MappedSupply:
         self._mapped: dict[int, pa.Buffer] = {}
         self._lock = threading.Lock()
         self._loading: dict[int, Future[None]] = {}
-        self._workers = Workers(min(8, os.cpu_count() or 1))
+        self._workers = Workers(min(8, _CORES))
         # A split that the page cache cannot keep has to be read from disk in every epoch.
-        self._stays_cached = index.length.sum() < os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2
+        self._stays_cached = index.length.sum() < _CACHEABLE_SHARE * os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
 
     def expect(self, stored_batches: np.ndarray) -> None:
         if self._stays_cached:
@@ -57,8 +64,7 @@ class MappedSupply:
         for number in stored_batches[~self._checked.passed[stored_batches]].tolist():
             if number in self._loading:
                 self._loading[number].result()
-            if not self._checked.passed[number]:
-                self._load(number)
+            self._check(number)
         return buffers
 
     def close(self) -> None:
@@ -67,12 +73,22 @@ class MappedSupply:
 
     def _load(self, number: int) -> None:
         index = self._index
-        shard, start, size = int(index.shard[number]), int(index.offset[number]), int(index.length[number])
-        data = self._map(shard).slice(start, size)
-        _read_ahead(index.urls[shard], start, size)
+        if not self._stays_cached:
+            _read_ahead(index.urls[index.shard[number]], int(index.offset[number]), int(index.length[number]))
+        if _CORES > 2:
+            self._check(number)
+        elif self._stays_cached:  # With no core to spare, a checksum here would only slow the gather.
+            _advise(self._bytes(number), _POPULATE_READ)
+
+    def _check(self, number: int) -> None:
+        data = self._bytes(number)
         if not self._checked.passed[number]:
-            supply.check(index, number, data)
+            supply.check(self._index, number, data)
             self._checked.passed[number] = True
+
+    def _bytes(self, number: int) -> pa.Buffer:
+        index = self._index
+        return self._map(int(index.shard[number])).slice(int(index.offset[number]), int(index.length[number]))
 
     def _map(self, shard: int) -> pa.Buffer:
         with self._lock:
@@ -87,6 +103,9 @@ class MappedSupply:
                 raise CorruptDataError(f"{url} is missing. Copy the file again, or rebuild.") from None
             if data.size != size:
                 raise CorruptDataError(f"{url} is damaged: it has {data.size:,} bytes, not {size:,}.")
+            # Reading and mapping 2 MB at a time saves most page faults, but brings in bytes that are needed only later.
+            if self._stays_cached:
+                _advise(data, _HUGE_PAGES)
             version = found.st_ino, found.st_mtime_ns
             if self._checked.versions.setdefault(shard, version) != version:
                 self._checked.passed[self._index.shard == shard] = False
@@ -95,6 +114,18 @@ class MappedSupply:
                 del self._mapped[next(iter(self._mapped))]
             self._mapped[shard] = data
             return data
+
+
+def _advise(mapping: pa.Buffer, advice: int) -> None:
+    """Calls madvise, which older kernels may refuse. Python's own `mmap` would hold a descriptor for every shard."""
+    if sys.platform == "linux":
+        before = mapping.address % mmap.PAGESIZE
+        _libc().madvise(ctypes.c_void_p(mapping.address - before), ctypes.c_size_t(mapping.size + before), advice)
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
 
 
 def _read_ahead(path: str, start: int, size: int) -> None:

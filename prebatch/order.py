@@ -93,14 +93,17 @@ def train_windows(batch_rows: np.ndarray, layout: Layout, seed: int, start_step:
         for window in range(min(skip // span, windows - 1), windows):
             start = window * span
             size = span if window < windows - 1 else total - start
-            places = _deal(layout, edges, key, start, size, phase, skip - start)
-            yield Window(places + shifts[np.searchsorted(ends, places, side="right")], epoch)
+            places, dealt = _deal(layout, edges, key, start, size, phase, skip - start)
+            yield Window((places + shifts[np.searchsorted(ends, places, side="right")])[dealt], epoch)
         skip = 0
 
 
-def _deal(layout: Layout, edges: np.ndarray, key: int, start: int, size: int, phase: int, skip: int) -> np.ndarray:
-    """Deals places `start` to `start + size` of the sequence to a window's slots; returns this host's.
+def _deal(
+    layout: Layout, edges: np.ndarray, key: int, start: int, size: int, phase: int, skip: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Deals places `start` to `start + size` of the sequence to a window's slots.
 
+    Returns the places in this host's lanes, rising, and which of them each of the host's slots gets.
     Slots are numbered along the global batches, from the start of the step in which the window begins.
     """
     batch, end = layout.batch_size, phase + size
@@ -109,7 +112,7 @@ def _deal(layout: Layout, edges: np.ndarray, key: int, start: int, size: int, ph
 
     places = np.arange(start + slots_left_of[0], start + slots_left_of[-1])
     shuffled = np.argsort(draw(key, places))
-    runs = places[shuffled[np.argsort(np.repeat(lanes, np.diff(slots_left_of))[shuffled], kind="stable")]]
+    runs = shuffled[np.argsort(np.repeat(lanes, np.diff(slots_left_of))[shuffled], kind="stable")]
 
     columns = np.arange(edges[0], edges[-1])
     slots = np.arange(0, end, batch)[:, None] + columns
@@ -119,7 +122,7 @@ def _deal(layout: Layout, edges: np.ndarray, key: int, start: int, size: int, ph
     dealt[np.argsort(lane_of_slot, kind="stable")] = runs
 
     first, last = layout.host_slice
-    return dealt[((columns >= first) & (columns < last) & (slots >= phase + skip))[in_window]]
+    return places, dealt[((columns >= first) & (columns < last) & (slots >= phase + skip))[in_window]]
 
 
 def eval_steps(total: int, batch_size: int) -> int:

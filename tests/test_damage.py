@@ -9,14 +9,17 @@ import numpy as np
 import pytest
 
 import prebatch
-from prebatch import manifest
+from prebatch import manifest, mapped
 from tests.datasets import numbered, write_dataset
 
 COUNT = 30
 
 
-@pytest.fixture
-def root(tmp_path):
+@pytest.fixture(params=["two cores", "many cores, and little memory"])
+def root(tmp_path, request, monkeypatch):
+    """The reader loads stored batches in another way on each kind of machine."""
+    monkeypatch.setattr(mapped, "_CORES", 2 if request.param == "two cores" else 8)
+    monkeypatch.setattr(mapped, "_CACHEABLE_SHARE", 0.5 if request.param == "two cores" else 0)
     return pathlib.Path(write_dataset(tmp_path / "dataset", {"train": numbered(COUNT)}))
 
 
