@@ -1,6 +1,6 @@
 """Copies scattered rows of stored batches into fresh arrays: the one copy that an example costs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from prebatch.index import SLACK, Index, distinct
 from prebatch.threads import Workers
 
 _SMALL_ROW_BYTES = 16 << 10  # Smaller rows are mostly Python's work, for which threads would only queue.
+_NARROW_BYTES = 256  # Columns up to this wide are copied for many steps in one call.
 _EXPANSION = 10  # A guess at decoded bytes to a stored one, for rows of no fixed size.
 
 
@@ -42,19 +43,31 @@ class Rows:
         self._within = rows - index.first_row[owners]
         self._starts = index.buffers[self.stored_batches].take(self._source, axis=0)
 
-    def gather(self, name: str, buffers: Sequence[pa.Buffer], decoders: Decoders) -> np.ndarray:
-        """One column. `buffers` are the bytes of `stored_batches`, each with `SLACK` bytes after it."""
+    def gather(self, name: str, buffers: Sequence[pa.Buffer], decoders: Decoders, size: int) -> Iterator[np.ndarray]:
+        """One column, `size` rows at a time. `buffers` hold `stored_batches`, each with `SLACK` bytes after it."""
         column, slot = self._index.spec[name], self._index.slots[name]
+        starts = range(0, len(self._source), size)
         if column.is_fixed_width:
-            flat = self._copy(buffers, slot, column.row_bytes, column.row_bytes)
-            return flat.view(column.dtype).reshape(len(flat), *column.shape)
+            width = column.row_bytes
+            views = self._views(buffers, slot, width, width)
+            if width <= _NARROW_BYTES:
+                whole = _copy(views, width)
+                parts = (whole[start : start + size] for start in starts)
+            else:
+                parts = (_copy(views.slice(start, size), width) for start in starts)
+            yield from (part.view(column.dtype).reshape(len(part), *column.shape) for part in parts)
+            return
         item = 1 if column.codec or column.dtype in (STRING, BYTES) else np.dtype(column.dtype).itemsize
-        bounds = self._copy(buffers, slot, 4, 8).view("<i4") * item + self._starts[:, slot + 1, None]
-        views = [memoryview(buffer).cast("B") for buffer in buffers]
-        values = [views[i][a:b] for i, (a, b) in zip(self._source.tolist(), bounds.tolist(), strict=True)]
-        return self._decode(name, values, decoders) if column.codec else _objects(column, values)
+        bounds = _copy(self._views(buffers, slot, 4, 8), 8).view("<i4") * item + self._starts[:, slot + 1, None]
+        sources = [memoryview(buffer).cast("B") for buffer in buffers]
+        for start in starts:
+            places = zip(
+                self._source[start : start + size].tolist(), bounds[start : start + size].tolist(), strict=True
+            )
+            values = [sources[i][a:b] for i, (a, b) in places]
+            yield self._decode(name, values, start, decoders) if column.codec else _objects(column, values)
 
-    def _decode(self, name: str, frames: list[memoryview], decoders: Decoders) -> np.ndarray:
+    def _decode(self, name: str, frames: list[memoryview], first: int, decoders: Decoders) -> np.ndarray:
         column = self._index.spec[name]
         if column.is_numeric:
             row_bytes = column.row_bytes
@@ -77,7 +90,7 @@ class Rows:
                 try:
                     fill(row)
                 except ValueError as error:
-                    raise self._undecodable(name, row, error) from None
+                    raise self._undecodable(name, first + row, error) from None
 
         decoders.run(fill_all, len(frames), row_bytes)
         return rows
@@ -90,20 +103,23 @@ class Rows:
             f"does not decode as {index.spec[name]}: {error}. Rebuild the dataset."
         )
 
-    def _copy(self, buffers: Sequence[pa.Buffer], slot: int, stride: int, width: int) -> np.ndarray:
-        """`width` bytes for each row, as uint8 [rows, width].
-
-        Arrow's cast from binary views is a gather from many buffers in one call. It holds no GIL, so a busy
-        training thread cannot stall it row by row, and its allocator reuses the pages of dropped batches.
-        """
-        size = max(width, SLACK)  # A view of 12 bytes or fewer would hold its value inline.
+    def _views(self, buffers: Sequence[pa.Buffer], slot: int, stride: int, width: int) -> pa.Array:
+        """Points at `width` bytes of each row."""
         views = np.zeros((len(self._source), 4), np.int32)
-        views[:, 0] = size
+        views[:, 0] = max(width, SLACK)  # A view of 12 bytes or fewer would hold its value inline.
         views[:, 2] = self._source
         views[:, 3] = self._starts[:, slot] + self._within * stride
-        scattered = pa.Array.from_buffers(pa.binary_view(), len(views), [None, pa.py_buffer(views), *buffers])
-        packed = np.ndarray((len(views), size), np.uint8, scattered.cast(pa.large_binary()).buffers()[2])
-        return packed if size == width else packed[:, :width].copy()
+        return pa.Array.from_buffers(pa.binary_view(), len(views), [None, pa.py_buffer(views), *buffers])
+
+
+def _copy(views: pa.Array, width: int) -> np.ndarray:
+    """What the views point at, as uint8 [rows, width].
+
+    Arrow's cast from binary views is a gather from many buffers in one call. It holds no GIL, so a busy
+    training thread cannot stall it row by row, and its allocator reuses the pages of dropped batches.
+    """
+    packed = np.ndarray((len(views), max(width, SLACK)), np.uint8, views.cast(pa.large_binary()).buffers()[2])
+    return packed if width >= SLACK else packed[:, :width].copy()
 
 
 def blank(column: Column, count: int) -> np.ndarray:

@@ -57,12 +57,15 @@ def _chunks(
     for steps in lookahead:
         share = len(steps.rows) // step_rows // _CHUNKS_IN_STREAMED_WINDOW if supply.ahead_bytes else most_steps
         chunk_rows = step_rows * max(min(most_steps, share), 1)
+        # A training step touches nearly all of its window's stored batches, so local ones are looked up just once.
+        span = len(steps.rows) if request.training and not supply.ahead_bytes else chunk_rows
         for start in range(0, len(steps.rows), chunk_rows):
             epochs.append(steps.epochs[start])
             lookahead.reach(len(steps.rows) - start, epochs[0])
-            rows = steps.rows[start : start + chunk_rows]
-            chunk = _read(index, supply, decoders, rows, request.columns)
-            chunk["_index"] = rows
+            if start % span == 0:
+                columns = _read(index, supply, decoders, steps.rows[start : start + span], request.columns, chunk_rows)
+            chunk = {name: next(parts) for name, parts in columns.items()}
+            chunk["_index"] = rows = steps.rows[start : start + chunk_rows]
             if request.training:
                 chunk["_epoch"] = steps.epochs[start : start + chunk_rows]
             else:
@@ -71,13 +74,16 @@ def _chunks(
             yield {name: values.reshape(*steps_shape, *values.shape[1:]) for name, values in chunk.items()}
 
 
-def _read(index: Index, supply: Supply, decoders: gather.Decoders, rows: np.ndarray, columns: tuple[str, ...]) -> Batch:
+def _read(
+    index: Index, supply: Supply, decoders: gather.Decoders, rows: np.ndarray, columns: tuple[str, ...], size: int
+) -> dict[str, Iterator[np.ndarray]]:
+    """Each column, `size` rows at a time. Rows with padding, which only ever comes last, must fit in one part."""
     if rows[-1] >= 0:
         located = gather.Rows(index, rows)
         buffers = supply.get(located.stored_batches)
-        return {name: located.gather(name, buffers, decoders) for name in columns}
+        return {name: located.gather(name, buffers, decoders, size) for name in columns}
     padded = {name: gather.blank(index.spec[name], len(rows)) for name in columns}
-    if real := np.count_nonzero(rows >= 0):  # Padding only ever comes last.
-        for name, values in _read(index, supply, decoders, rows[:real], columns).items():
-            padded[name][:real] = values
-    return padded
+    if real := np.count_nonzero(rows >= 0):
+        for name, parts in _read(index, supply, decoders, rows[:real], columns, size).items():
+            padded[name][:real] = next(parts)
+    return {name: iter([values]) for name, values in padded.items()}

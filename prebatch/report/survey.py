@@ -58,7 +58,7 @@ class Survey:
                     continue
                 left -= int(index.length[number])
                 held[number] = self._checked(number)
-            yield {name: located.gather(name, [held[number]], decoders)[0] for name in index.spec}
+            yield {name: next(located.gather(name, [held[number]], decoders, 1))[0] for name in index.spec}
 
     def scan(self, names: Sequence[str]) -> Scan:
         """Fixed-width columns, of every stored batch if the limits allow, or else of evenly spaced ones."""
