@@ -3,13 +3,14 @@
 It is a run of blocks, each a checksum and one Arrow record batch of about 64 KB, or of one large row.
 """
 
+import collections
 import contextlib
 import itertools
 import mmap
 import os
 import tempfile
 from collections.abc import Iterator
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -41,24 +42,31 @@ class _Run(NamedTuple):
     pointers: np.ndarray
 
 
-class PieceWriter(contextlib.AbstractContextManager["PieceWriter"]):
-    """Spools rows to a nameless file, so that memory does not grow with the piece, and merges them at the end."""
+class PieceWriter(contextlib.ExitStack):
+    """Spools rows to a nameless file, so that memory does not grow with the piece, and merges them at the end.
+
+    On a local disk, rows that fill a block by themselves go straight into the piece, unsorted. Reading those one by
+    one costs nothing more there, and it saves writing every pixel once more.
+    """
 
     def __init__(self, job: Job, unit: int, piece: int) -> None:
+        super().__init__()
         self.census = Census()
         self._job, self._unit, self._piece = job, unit, piece
-        self._runs: dict[str, list[_Run]] = {}
+        self._is_local = storage.is_local(job.output)
+        self._schemas: dict[str, pa.Schema] = {}
+        self._runs: dict[str, list[_Run]] = collections.defaultdict(list)
+        self._keys: dict[str, list[pa.Array]] = collections.defaultdict(list)
+        self._pointers: dict[str, list[np.ndarray]] = collections.defaultdict(list)
         self._dropped: list[Dropped] = []
-        beside_output = job.output if storage.is_local(job.output) else None  # /tmp is often small, or memory.
-        self._spool = tempfile.TemporaryFile(dir=beside_output)  # noqa: SIM115
-
-    def __exit__(self, *_: object) -> None:
-        with contextlib.suppress(OSError):  # A full disk has been reported already.
-            self._spool.close()
+        # Beside the output, since /tmp is often small, or memory.
+        self._spool = self.enter_context(tempfile.TemporaryFile(dir=job.output if self._is_local else None))  # noqa: SIM115
+        self._file = self.enter_context(storage.writing(ledgers.rows_file(job, unit, piece)))
+        self._written = 0
 
     @property
     def size(self) -> int:
-        return self._spool.tell()
+        return self._written + self._spool.tell()
 
     @property
     def is_full(self) -> bool:
@@ -69,43 +77,54 @@ class PieceWriter(contextlib.AbstractContextManager["PieceWriter"]):
             self.census.add_dropped(record)
         self._dropped += prepared.dropped
         for split, rows, found in prepared.finished:
-            runs = self._runs.setdefault(split, [])
-            if runs and rows.schema.equals(runs[0].schema, check_metadata=True):
+            if split in self._schemas and rows.schema.equals(self._schemas[split], check_metadata=True):
                 self.census.kept[split] += len(rows)
             else:
                 self.census.add_rows(split, len(rows), spec_of(rows.schema), rows["key"][0].as_py())
-            message = rows.serialize()
-            runs.append(_Run(runs[0].schema if runs else rows.schema, self._spool.tell(), message.size, found))
-            self._spool.write(message)
+            schema = self._schemas.setdefault(split, rows.schema)
+            if self._is_local and found["size"].min() >= BLOCK_BYTES:
+                self._write(split, rows, found)
+            else:
+                message = rows.serialize()
+                self._runs[split].append(_Run(schema, self._spool.tell(), message.size, found))
+                self._spool.write(message)
 
     def finish(self, items: int, is_last: bool) -> Ledger:
-        keys: dict[str, list[pa.Array]] = {split: [] for split in self.census.splits}
-        found: dict[str, list[np.ndarray]] = {split: [] for split in self.census.splits}
         self._spool.flush()
-        with storage.writing(ledgers.rows_file(self._job, self._unit, self._piece)) as file:
-            size = 0
-            for split, runs in self._runs.items():
-                for rows, merged in _merge(self._spool.fileno(), runs):
-                    size = _write_blocks(file, size, rows, merged)
-                    keys[split].append(rows["key"])
-                    found[split].append(merged)
-        for split in keys:
+        for split, runs in self._runs.items():
+            for rows, found in _merge(self._spool.fileno(), runs):
+                self._write(split, rows, found)
+        self.close()
+        for split in self.census.splits:
             dropped = [record.key for record in self._dropped if record.split == split]
-            keys[split].append(pa.array(dropped, pa.string()))
-            found[split].append(pointers.blank(dropped, self._job.recipe.seed))
+            self._keys[split].append(pa.array(dropped, pa.string()))
+            self._pointers[split].append(pointers.blank(dropped, self._job.recipe.seed))
         ledger = Ledger(
             items,
             is_last,
-            size,
+            self._written,
             self.census,
             [record for record in self._dropped if record.is_bad],
-            {split: pa.concat_arrays(arrays) for split, arrays in keys.items()},
-            {split: np.concatenate(arrays) for split, arrays in found.items()},
+            {split: pa.concat_arrays(arrays) for split, arrays in self._keys.items()},
+            {split: np.concatenate(arrays) for split, arrays in self._pointers.items()},
         )
-        for merged in ledger.pointers.values():
-            merged["unit"], merged["piece"] = self._unit, self._piece
+        for found in ledger.pointers.values():
+            found["unit"], found["piece"] = self._unit, self._piece
         ledgers.write(ledgers.ledger_file(self._job, self._unit, self._piece), ledger)
         return ledger
+
+    def _write(self, split: str, rows: pa.RecordBatch, found: np.ndarray) -> None:
+        """Notes each row's place in its pointer."""
+        per_block = max(BLOCK_BYTES * len(rows) // max(int(found["size"].sum()), 1), 1)
+        for start in range(0, len(rows), per_block):
+            message, block = rows[start : start + per_block].serialize(), found[start : start + per_block]
+            length = _CHECKSUM_BYTES + message.size
+            self._file.write(xxhash.xxh3_64_digest(message))
+            self._file.write(message)
+            block["offset"], block["length"], block["row"] = self._written, length, np.arange(len(block))
+            self._written += length
+        self._keys[split].append(rows["key"])
+        self._pointers[split].append(found)
 
 
 def _merge(spool: int, runs: list[_Run]) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
@@ -121,18 +140,6 @@ def _merge(spool: int, runs: list[_Run]) -> Iterator[tuple[pa.RecordBatch, np.nd
             merged = np.concatenate([runs[i].pointers[a:b] for i, a, b in spans])
             order = np.argsort(merged["hash"], kind="stable")
             yield pa.concat_batches([batches[i][a:b] for i, a, b in spans]).take(order), merged[order]
-
-
-def _write_blocks(file: BinaryIO, offset: int, rows: pa.RecordBatch, found: np.ndarray) -> int:
-    """Notes each row's place in its pointer. Returns the offset after the last block."""
-    per_block = max(BLOCK_BYTES * len(rows) // max(int(found["size"].sum()), 1), 1)
-    for start in range(0, len(rows), per_block):
-        message, block = rows[start : start + per_block].serialize(), found[start : start + per_block]
-        file.write(xxhash.xxh3_64_digest(message))
-        file.write(message)
-        block["offset"], block["length"], block["row"] = offset, _CHECKSUM_BYTES + message.size, np.arange(len(block))
-        offset += _CHECKSUM_BYTES + message.size
-    return offset
 
 
 def fetch(job: Job, wanted: np.ndarray, schema: pa.Schema) -> tuple[list[pa.RecordBatch], np.ndarray]:

@@ -1,15 +1,26 @@
 """Files on this machine."""
 
 import contextlib
+import io
 import os
 import stat
 import uuid
 from collections.abc import Iterator
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from prebatch.storage.base import FileInfo
 
 PARTIAL_SUFFIX = ".partial"
+
+
+class _EagerFile(io.FileIO):
+    """Starts each write on its way to the disk at once, so that the disk works while the next is being made."""
+
+    def write(self, data: Any) -> int:
+        size = super().write(data)
+        if hasattr(os, "posix_fadvise") and size:  # On pages that are still dirty, this advice only starts writing.
+            os.posix_fadvise(self.fileno(), self.tell() - size, size, os.POSIX_FADV_DONTNEED)
+        return size
 
 
 class LocalFiles:
@@ -49,7 +60,7 @@ class LocalFiles:
         os.makedirs(folder, exist_ok=True)
         partial = f"{url}.{uuid.uuid4().hex[:12]}{PARTIAL_SUFFIX}"
         try:
-            with open(partial, "wb") as file:
+            with io.BufferedWriter((_EagerFile if durable else io.FileIO)(partial, "w")) as file:
                 yield file
                 if durable:
                     file.flush()
