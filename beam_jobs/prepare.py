@@ -14,6 +14,7 @@ from beam_jobs.job import Job, Task
 from beam_jobs.recipe import HELD_OUT, Recipe
 from beam_jobs.source import CONFIDENCE, LABELLED, PREDICTION, Example, Filtered, Record, Rows, Source
 from beam_jobs.staging import pointers
+from prebatch import threads
 from prebatch.columns import DEFAULT_ROLES
 from prebatch.dataset import ops_for_split
 from prebatch.errors import BadRecordError, InputError, PrebatchError
@@ -28,6 +29,7 @@ NOT_IN_SUBSET = "not_in_subset"
 # A group is one task for a decoder thread.
 _GROUP_RECORDS = 32
 _GROUP_BYTES = 8 << 20
+_MAX_DECODERS = 16
 
 
 class Dropped(NamedTuple):
@@ -171,6 +173,12 @@ def routed(recipe: Recipe, stream: Iterable[Item], is_unlabelled: bool) -> Gener
                     yield dataclasses.replace(item, split=split, table=item.table.filter(kept))
         elif len(item.table) and splits.is_wanted(recipe, item.split):
             yield item
+
+
+def decoder_threads(job: Job, task: Task) -> int:
+    """As many as the unit's share of the input is worth: a lone gzip stream gets every core."""
+    cores = threads.cores()
+    return max(min(round(2 * cores * task.size / max(job.input_bytes, 1)), cores, _MAX_DECODERS), 1)
 
 
 def grouped(stream: Iterable[Item]) -> Iterator[list[Item]]:

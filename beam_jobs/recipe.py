@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import pydantic
 
 from beam_jobs import plugins, sources
-from beam_jobs.settings import PseudoLabels, Settings, SideFile
+from beam_jobs.settings import PseudoLabels, Settings, SideFile, listed
 from beam_jobs.source import Source
 from prebatch.dataset import LABELLED_SUFFIX
 from prebatch.errors import UsageError, unknown
@@ -27,7 +27,7 @@ def _op_strings(value: Any) -> Any:
 
 
 def _names(value: Any) -> Any:
-    return [name.strip() for name in value.split(",")] if isinstance(value, str) else value or []
+    return listed(value) or []
 
 
 def _without_twins(names: list[str]) -> list[str]:

@@ -9,6 +9,11 @@ from prebatch import storage
 HUB = "hf://"
 
 
+def listed(value: Any) -> Any:
+    """For keys that take a list: `--set splits=a,b` gives one string."""
+    return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
+
+
 def _existing(url: str) -> str:
     resolved = storage.absolute(url)
     if storage.stat(resolved) is None:

@@ -90,7 +90,7 @@ def _inspect(arguments: argparse.Namespace) -> None:
 def _verify(arguments: argparse.Namespace) -> None:
     root = storage.absolute(arguments.dataset)
     manifest = manifests.read(root)
-    total, done = sum(file.size for file in manifest.files.values()), []
+    total, done = manifest.total_bytes, []
 
     def show(size: int) -> None:
         done.append(size)

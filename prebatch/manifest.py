@@ -78,6 +78,13 @@ class Manifest(Mapping[str, Any]):
             "files": {path: vars(file) for path, file in self.files.items()},
         }
 
+    def shard_bytes(self, split: Split) -> int:
+        return sum(self.files[path].size for path in split.shards)
+
+    @property
+    def total_bytes(self) -> int:
+        return sum(file.size for file in self.files.values())
+
     def __getitem__(self, key: str) -> Any:
         return self.to_json()[key]
 

@@ -14,11 +14,11 @@ import pyarrow as pa
 from prebatch import supply
 from prebatch.errors import CorruptDataError
 from prebatch.index import SLACK, Index
-from prebatch.threads import Workers
+from prebatch.threads import Workers, cores
 
 _MAX_MAPPED = 16_384  # Linux allows a process 65,530 mappings.
 _CACHEABLE_SHARE = 0.5  # Of the machine's memory.
-_CORES = os.cpu_count() or 1
+_CORES = cores()
 _HUGE_PAGES, _POPULATE_READ = 14, 22  # Linux's numbers for madvise.
 _ADVICE_BYTES = 1 << 20  # The kernel reads ahead little more than this for one call.
 

@@ -4,7 +4,7 @@ import dataclasses
 import os
 from typing import Any
 
-from prebatch import hosts, storage
+from prebatch import hosts, storage, threads
 from prebatch.errors import UsageError
 from prebatch.storage.session import Policy
 
@@ -40,8 +40,7 @@ class Options:
         if folder and not storage.is_local(folder):
             raise UsageError(f"cache_dir must be a folder on this machine, not {folder}.")
         if decode_threads is None:
-            cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-            decode_threads = min(cores or 1, _MAX_DECODE_THREADS)
+            decode_threads = min(threads.cores(), _MAX_DECODE_THREADS)
         return cls(
             folder,
             _size("cache_bytes", _CACHE_BYTES if cache_bytes is None else cache_bytes),

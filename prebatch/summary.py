@@ -11,8 +11,8 @@ def as_json(manifest: Manifest) -> dict[str, Any]:
     """The manifest, with sizes in place of its long lists of files."""
     described = {key: value for key, value in manifest.to_json().items() if key != "files"}
     for name, split in manifest.splits.items():
-        described["splits"][name] |= {"shards": len(split.shards), "bytes": _split_bytes(manifest, split)}
-    return {**described, "bytes": sum(file.size for file in manifest.files.values())}
+        described["splits"][name] |= {"shards": len(split.shards), "bytes": manifest.shard_bytes(split)}
+    return {**described, "bytes": manifest.total_bytes}
 
 
 def as_text(root: str, manifest: Manifest, *, columns: bool) -> str:
@@ -20,7 +20,7 @@ def as_text(root: str, manifest: Manifest, *, columns: bool) -> str:
     notes: list[str] = []
     for name, split in manifest.splits.items():
         counts = split.read, split.examples, sum(split.filtered.values()), split.quarantined, len(split.shards)
-        table.append([name, *(f"{count:,}" for count in counts), size_text(_split_bytes(manifest, split))])
+        table.append([name, *(f"{count:,}" for count in counts), size_text(manifest.shard_bytes(split))])
         notes += (f"{name}: {note}" for note in _notes(split, columns))
     for name, counts_of in manifest.provenance.get("lists", {}).items():
         notes.append(f"{name} list: {counts_of['matched']:,} keys matched, {counts_of['unmatched']:,} unmatched")
@@ -48,10 +48,6 @@ def size_text(size: float) -> str:
 def printable(text: str) -> str:
     """Names come from users' files, and must not send control codes to a terminal."""
     return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
-
-
-def _split_bytes(manifest: Manifest, split: Split) -> int:
-    return sum(manifest.files[path].size for path in split.shards)
 
 
 def _notes(split: Split, columns: bool) -> list[str]:

@@ -1,6 +1,7 @@
 """Background threads that end with the loop that started them."""
 
 import collections
+import os
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,6 +12,11 @@ U = TypeVar("U")
 
 _NAME = "prebatch"
 _END: Any = object()
+
+
+def cores() -> int:
+    """How many this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class Workers(ThreadPoolExecutor):

@@ -13,6 +13,8 @@ from prebatch.errors import BadRecordError
 
 # 150 megapixels, above any camera's ordinary output; ImageNet's largest photo has about 60.
 MAX_PIXELS = 150_000_000
+MAX_FILE_BYTES = 512 << 20
+TOO_LARGE = f"the file is over {MAX_FILE_BYTES >> 20} MB"
 
 _JPEG_END = b"\xff\xd9"
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM")

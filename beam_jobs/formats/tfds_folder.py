@@ -1,15 +1,12 @@
 """Finds a prepared TFDS dataset and streams its shards, without TFDS."""
 
-import contextlib
 import dataclasses
 import json
 import re
-import shutil
-import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from beam_jobs import inputs
+from beam_jobs import folders, inputs
 from beam_jobs.formats.parquet import read_batches
 from beam_jobs.formats.tfrecord import read_records
 from beam_jobs.source import Unit
@@ -149,7 +146,7 @@ def _array_records(unit: Unit) -> Iterator[bytes]:
         from array_record.python.array_record_module import ArrayRecordReader
     except ImportError:
         raise InputError(f"{url} is an ArrayRecord file, which needs array-record, and so Linux.") from None
-    with _on_this_machine(url) as path:
+    with folders.local(url) as path:  # Its reader takes only a path.
         try:
             reader = ArrayRecordReader(path)
             try:
@@ -161,18 +158,6 @@ def _array_records(unit: Unit) -> Iterator[bytes]:
                 reader.close()
         except RuntimeError as error:
             raise InputError(f"{url} is damaged or cut short ({error}). Fetch the file again.") from None
-
-
-@contextlib.contextmanager
-def _on_this_machine(url: str) -> Iterator[str]:
-    """ArrayRecord's reader takes only a path."""
-    if storage.is_local(url):
-        yield url
-        return
-    with storage.open_read(url) as remote, tempfile.NamedTemporaryFile() as copy:
-        shutil.copyfileobj(remote, copy, 8 << 20)
-        copy.flush()
-        yield copy.name
 
 
 _READERS = {"tfrecord": _tfrecords, "array_record": _array_records, "parquet": _parquet_records}

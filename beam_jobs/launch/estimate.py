@@ -10,9 +10,8 @@ import time
 from beam_jobs import prepare, splits
 from beam_jobs.formats import keylists
 from beam_jobs.job import Job, Task
-from beam_jobs.launch import runners
 from beam_jobs.source import Source, Unit
-from prebatch import storage
+from prebatch import storage, threads
 from prebatch.summary import size_text
 
 _UNITS_SAMPLED = 16
@@ -48,7 +47,7 @@ class Estimate:
 
 def estimate(job: Job, units: list[tuple[Unit, bool]]) -> Estimate:
     """Units come sorted by size. Each run of them is judged by its middle one, decoded for a moment."""
-    result, recipe = Estimate(cores=runners.usable_cores()), job.recipe
+    result, recipe = Estimate(cores=threads.cores()), job.recipe
     count, decoding = min(len(units), _UNITS_SAMPLED), 0.0
     for stratum in range(count):
         alike = units[stratum * len(units) // count : (stratum + 1) * len(units) // count]

@@ -13,7 +13,7 @@ from typing import Any
 from beam_jobs import recipe_files
 from beam_jobs.job import Job, Task
 from beam_jobs.launch import dataflow
-from prebatch import storage
+from prebatch import storage, threads
 from prebatch.errors import PrebatchError, UsageError, unknown
 
 # `DirectRunner` would download Prism or compile it. `FnApiRunner` is the local runner that it falls back on.
@@ -56,7 +56,7 @@ class Runner:
             raise unknown("runner", given["runner"], (f"{name.capitalize()}Runner" for name in _RUNNERS))
         self.is_local = kind in _LOCAL_RUNNERS
         self.template: str | None = given["template_location"] if kind == "dataflow" else None
-        self._workers = given["direct_num_workers"] or usable_cores()
+        self._workers = given["direct_num_workers"] or threads.cores()
         if self._workers < 0:
             raise UsageError(f"--direct_num_workers must be 0, for all cores, or more, not {self._workers}.")
         if kind == "dataflow":
@@ -91,10 +91,6 @@ class Runner:
         # `in_memory` runs its workers as threads of this process, with no sockets between them.
         default_mode = f"--direct_running_mode={'multi_processing' if is_large else 'in_memory'}"
         return [default_mode, *self._flags, f"--runner={_LOCAL_RUNNER}", f"--direct_num_workers={self._workers}"]
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _parsed(flags: list[str]) -> dict[str, Any]:

@@ -74,8 +74,7 @@ class ImageNetTFRecord(KnowsSplits):
             Unit({"url": file.url, "split": split, "keeps_originals": keeps_originals}, file.size)
             for file, split in splits.items()
         ]
-        side_files = [found for url in [self.classes] if url and (found := storage.stat(url))]
-        return Plan(self.wanted_units(units), [*splits, *side_files], self._class_names(), warnings=warnings)
+        return Plan(self.wanted_units(units), list(splits), self._class_names(), warnings=warnings)
 
     def _training_splits(self, files: list[FileInfo]) -> dict[FileInfo, str]:
         """`val` goes by a shard's number in its full set, so it is the same whichever shards are read."""

@@ -9,19 +9,19 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pydantic
 
 from beam_jobs import inputs
 from beam_jobs.formats import keylists, tables
+from beam_jobs.formats.numbered import numbered_keys
 from beam_jobs.formats.tables import Batch, Table, fold, labels
 from beam_jobs.formats.tables.batch import flags, is_list
 from beam_jobs.formats.tables.classes import ClassNumbers, Spelling
 from beam_jobs.formats.tables.column_types import ColumnChoice, TypedColumn, settle
-from beam_jobs.settings import SideFile
+from beam_jobs.settings import SideFile, listed
 from beam_jobs.source import Example, Plan, Record, Rows, Unit
 from beam_jobs.sources.common import table_images, table_rows, table_splits
-from beam_jobs.sources.common.text_source import Name, Names, TextSource, listed, places_of
+from beam_jobs.sources.common.text_source import Name, Names, TextSource, places_of
 from prebatch import storage
 from prebatch.errors import InputError, UsageError
 from prebatch.ops import text_features
@@ -93,8 +93,7 @@ class TableSource(TextSource):
                 images += found
             else:
                 units.append(Unit(where, file.size))
-        class_file = storage.stat(self.classes) if self.classes else None
-        used = [*files, *sorted(set(images)), *([class_file] if class_file else [])]
+        used = [*files, *sorted(set(images))]
         return self.text_plan(units, used, classes, features if "text" in roles else None)
 
     def _open(self, url: str) -> Table:
@@ -205,8 +204,7 @@ class TableSource(TextSource):
         if "key" in roles:
             columns["key"] = batch.words(roles["key"])
         else:
-            ordinals = pa.array(np.arange(at, at + len(batch))).cast(pa.string())
-            columns["key"] = pc.binary_join_element_wise(where["stem"], ordinals, ":")
+            columns["key"] = numbered_keys(where["stem"], at, len(batch))
         if "text" in roles:
             columns["text"] = batch.text(roles["text"])
             batch.note_missing(roles["text"], flags(columns["text"].is_null()))

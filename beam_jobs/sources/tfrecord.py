@@ -16,7 +16,6 @@ from beam_jobs.formats.tfrecord import first_example, read_records
 from beam_jobs.settings import PseudoLabels, SideFile
 from beam_jobs.source import Example, Plan, Record, Rows, Unit
 from beam_jobs.sources.common.split_files import SplitFiles
-from prebatch import storage
 from prebatch.errors import BadRecordError, UsageError
 
 _SIDE_FILE = re.compile(r".*\.(json|txt|md|csv|tsv|ya?ml|pbtxt|log|idx|index|py|sh)", re.IGNORECASE)
@@ -57,9 +56,8 @@ class TFRecord(SplitFiles):
             name: feature.model_dump(mode="json", exclude_defaults=True) if not self.features else None
             for name, feature in columns.items()
         }
-        side_files = [found for url in [self.classes] if url and (found := storage.stat(url))]
         units = [Unit(unit.where | shared, unit.size) for unit in plan.units]
-        return dataclasses.replace(plan, units=units, files=plan.files + side_files, classes=classes)
+        return dataclasses.replace(plan, units=units, classes=classes)
 
     def _labels(self, class_count: int) -> RecordLabels | None:
         """None where `label`, if there is one, is a column like any other."""

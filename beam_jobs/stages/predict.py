@@ -4,7 +4,6 @@ import contextlib
 import functools
 import itertools
 import json
-import os
 from collections.abc import Generator, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -29,7 +28,6 @@ if TYPE_CHECKING:
     from beam_jobs.teacher.labeller import Labeller
 
 _METADATA_KEY = b"prebatch.teacher"
-_MAX_DECODERS = 16
 
 Viewed = tuple[str, np.ndarray]  # A key, and the views of its photo.
 
@@ -93,8 +91,7 @@ def _viewed(job: Job, task: Task, labeller: "Labeller") -> Generator[tuple[int, 
     trained_on = splits.trained_on(job.recipe)
     as_decoded = prepare.Steps(job.recipe.model_copy(update={"preprocess": "", "codecs": {}}))
     look = functools.partial(_look, job, job.source(task), as_decoded, labeller)
-    cores = os.cpu_count() or 1
-    decoders = max(min(round(2 * cores * task.size / max(job.input_bytes, 1)), cores, _MAX_DECODERS), 1)
+    decoders = prepare.decoder_threads(job, task)
     items = (item for item in prepare.items(job, task) if item.split in trained_on)
     yield from threads.mapped(look, _few_at_a_time(items, labeller.photos_at_once), decoders)
 

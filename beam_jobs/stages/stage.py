@@ -4,7 +4,6 @@ import contextlib
 import functools
 import itertools
 import math
-import os
 from collections.abc import Generator, Iterator
 from typing import NamedTuple
 
@@ -18,8 +17,6 @@ from beam_jobs.staging.ledgers import Census, Ledger
 from beam_jobs.staging.pieces import PieceWriter
 from prebatch import storage, threads
 from prebatch.errors import InputError
-
-_MAX_DECODERS = 16
 
 
 class Piece(NamedTuple):
@@ -88,8 +85,7 @@ def _prepared(job: Job, task: Task, skip: int) -> Generator[Prepared]:
     """A unit too large to leave to one core, such as a lone gzip stream, gets a reader and decoder threads."""
     groups = prepare.grouped(itertools.islice(prepare.items(job, task), skip, None))
     work = functools.partial(prepare.Steps(job.recipe).prepare, job.source(task))
-    cores = os.cpu_count() or 1
-    decoders = min(round(2 * cores * task.size / max(job.input_bytes, 1)), cores, _MAX_DECODERS)
+    decoders = prepare.decoder_threads(job, task)
     if decoders < 2:
         yield from map(work, groups)
     else:

@@ -34,7 +34,7 @@ def render(root: str, manifest: Manifest) -> str:
 
     facts = [
         *([f"{len(manifest.classes):,} classes"] if manifest.classes else []),
-        size_text(sum(file.size for file in manifest.files.values())),
+        size_text(manifest.total_bytes),
         f"fingerprint {manifest.fingerprint[:12]}",
     ]
     head = tag(
@@ -74,7 +74,7 @@ def _counts(manifest: Manifest) -> Html:
             split.examples,
             sum(split.filtered.values()),
             split.quarantined,
-            size_text(sum(manifest.files[path].size for path in split.shards)),
+            size_text(manifest.shard_bytes(split)),
             ", ".join(f"{count:,} {clipped(reason)}" for reason, count in split.filtered.items()),
         )
         for name, split in manifest.splits.items()

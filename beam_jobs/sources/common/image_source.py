@@ -14,9 +14,7 @@ from beam_jobs.source import Example, Record, Source, Unit
 from beam_jobs.sources.common import image_sets
 from prebatch import storage
 from prebatch.errors import InputError
-from transforms.images import decode_rgb
-
-MAX_IMAGE_BYTES = 512 << 20
+from transforms.images import MAX_FILE_BYTES, TOO_LARGE, decode_rgb
 
 # Enough units to keep every core busy, whatever their number; and each a checkpoint of a few seconds' work.
 _UNITS_WANTED = 128
@@ -76,7 +74,7 @@ class ImageSource(Source):
                             (data, self.label_of(member.name, item.label)),
                             member.size,
                             done + (member.offset if nested else 0),
-                            bad=None if data is not None else f"the file is over {MAX_IMAGE_BYTES >> 20} MB",
+                            bad=None if data is not None else TOO_LARGE,
                         )
                     done += _cost(item)
 
@@ -108,4 +106,4 @@ def _opened(stream: IO[bytes], member: Member) -> contextlib.AbstractContextMana
 
 
 def _content(stream: IO[bytes], member: Member) -> bytes | None:
-    return archives.read_member(stream, member) if member.size <= MAX_IMAGE_BYTES else None
+    return archives.read_member(stream, member) if member.size <= MAX_FILE_BYTES else None

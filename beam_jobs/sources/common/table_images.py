@@ -44,9 +44,11 @@ def records(rows: Rows, position: int) -> Iterator[Record]:
 
 def decode(record: Record) -> Example:
     try:
-        data = storage.read(record.file)
+        data = storage.read(record.file, 0, images.MAX_FILE_BYTES + 1)
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
         raise BadRecordError("there is no such image. Paths in a table start at its own folder") from None
+    if len(data) > images.MAX_FILE_BYTES:
+        raise BadRecordError(images.TOO_LARGE)
     return {**record.payload, "image": images.decode_rgb(data)}
 
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 import pydantic
 
-from beam_jobs.settings import SideFile
+from beam_jobs.settings import SideFile, listed
 from beam_jobs.source import Plan, Unit
 from beam_jobs.sources.common.wanted import KnowsSplits
 from prebatch import storage
@@ -18,11 +18,6 @@ from prebatch.storage import FileInfo
 
 # YAML reads the class name 1 as a number.
 Name = Annotated[str, pydantic.Field(coerce_numbers_to_str=True, min_length=1)]
-
-
-def listed(value: Any) -> Any:
-    """`--set labels=a,b` gives one string."""
-    return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
 
 
 def _distinct(names: list[str]) -> list[str]:
