@@ -50,7 +50,7 @@ setup(
     license="Apache-2.0",
     python_requires=">=3.11",
     packages=find_packages(include=["prebatch*", "transforms*", "beam_jobs*", "runner_configs*"]),
-    package_data={"": ["*.yaml", "*.css", "py.typed", "pom.xml"]},
+    package_data={"": ["*.yaml", "recipes/*.yaml", "py.typed", "pom.xml"]},
     install_requires=READER + BUILD,
     extras_require={"hub": HUB, "dev": DEVELOPMENT},
     entry_points={"console_scripts": ["prebatch = beam_jobs.cli:run_and_exit"]},
