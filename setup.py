@@ -19,7 +19,7 @@ BUILD = [
     "pyyaml>=6",
     "scipy>=1.13",
     "tensorflow>=2.21,<2.22",
-    "tensorflow-transform>=1.21,<1.22",  # beam_jobs/analysis/portable.py replaces some of its private steps.
+    "tensorflow-transform>=1.21,<1.22",  # beam_jobs/steps/analysis/portable.py replaces some of its private steps.
     "tqdm>=4.66",
     "zlib-ng>=1.0",
 ]
@@ -50,7 +50,7 @@ setup(
     license="Apache-2.0",
     python_requires=">=3.11",
     packages=find_packages(include=["prebatch*", "transforms*", "beam_jobs*", "runner_configs*"]),
-    package_data={"": ["*.yaml", "recipes/*.yaml", "py.typed", "pom.xml"]},
+    package_data={"": ["*.yaml", "built_in/*.yaml", "py.typed", "pom.xml"]},
     install_requires=READER + BUILD,
     extras_require={"hub": HUB, "dev": DEVELOPMENT},
     entry_points={"console_scripts": ["prebatch = beam_jobs.cli:run_and_exit"]},

@@ -7,19 +7,19 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from beam_jobs import output as outputs
-from beam_jobs import recipe as recipes
-from beam_jobs import recipe_files, signals
-from beam_jobs.job import Job
 from beam_jobs.launch import estimate, locks, planning, progress, runners
 from beam_jobs.launch.estimate import Estimate
-from beam_jobs.recipe import Recipe
+from beam_jobs.recipe import yaml_files
+from beam_jobs.recipe.keys import Recipe
 from beam_jobs.source import Source, Unit
-from beam_jobs.stages import checks
-from prebatch import manifest as manifests
+from beam_jobs.sources import registry
+from beam_jobs.steps import checks, signals
+from beam_jobs.steps import output as outputs
+from beam_jobs.steps.job import Job
 from prebatch import storage
 from prebatch.errors import PrebatchError, UsageError
-from prebatch.manifest import Manifest
+from prebatch.format import manifest as manifests
+from prebatch.format.manifest import Manifest
 
 
 class Outcome(NamedTuple):
@@ -43,7 +43,7 @@ def build(
     resolved = _resolve(recipe, overrides)
     flags = [*runners.config_flags(runner_config), *beam_flags]
     make_runner = functools.cache(
-        lambda: runners.Runner(flags, {"--input": input, "--output": output, **recipes.as_json(*resolved)})
+        lambda: runners.Runner(flags, {"--input": input, "--output": output, **registry.as_json(*resolved)})
     )
     if beam_flags or runner_config != "local":  # Otherwise nothing can be wrong, and Beam may not be needed at all.
         make_runner()
@@ -79,7 +79,7 @@ def dry_run(recipe: str, input: str, output: str, overrides: Mapping[str, Any]) 
 
 
 def _resolve(recipe: str, overrides: Mapping[str, Any]) -> tuple[Recipe, Source]:
-    return recipes.resolve(recipe_files.overridden(recipe_files.read(recipe), overrides))
+    return registry.resolve(yaml_files.overridden(yaml_files.read(recipe), overrides))
 
 
 def _run(runner: runners.Runner, job: Job, units: list[tuple[Unit, bool]], show_progress: bool) -> None:

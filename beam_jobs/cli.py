@@ -57,10 +57,11 @@ def _add_commands(commands: cli.Commands) -> None:
 
 
 def _build(arguments: argparse.Namespace) -> None:
-    from beam_jobs import build, recipe_files
+    from beam_jobs import build
+    from beam_jobs.recipe import yaml_files
 
     started = time.monotonic()
-    what = arguments.recipe, arguments.input, arguments.output, dict(map(recipe_files.parse_assignment, arguments.set))
+    what = arguments.recipe, arguments.input, arguments.output, dict(map(yaml_files.parse_assignment, arguments.set))
     if arguments.dry_run:
         estimate, warnings = build.dry_run(*what)
         print(estimate, flush=True)
@@ -82,12 +83,12 @@ def _build(arguments: argparse.Namespace) -> None:
 
 
 def _recipes(arguments: argparse.Namespace) -> None:
-    from beam_jobs import recipe_files
+    from beam_jobs.recipe import yaml_files
 
-    texts = recipe_files.built_in()
+    texts = yaml_files.built_in()
     if arguments.name is None:
         for name, text in texts.items():
-            print(f"{name:<{max(map(len, texts))}}  {recipe_files.read_mapping(text, name)['description']}")
+            print(f"{name:<{max(map(len, texts))}}  {yaml_files.read_mapping(text, name)['description']}")
     elif arguments.name in texts:
         print(texts[arguments.name], end="")
     else:

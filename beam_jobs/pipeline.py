@@ -7,11 +7,11 @@ from typing import Any
 import apache_beam as beam
 from apache_beam.pvalue import AsDict, AsIter, AsSingleton, PCollection
 
-from beam_jobs import quiet_import, signals
-from beam_jobs.formats import prediction_tables
-from beam_jobs.job import Job, Task
-from beam_jobs.stages import checks, predict, publish, rank, scatter, select, stage, write
-from beam_jobs.staging.ledgers import Census
+from beam_jobs.labels import prediction_tables
+from beam_jobs.steps import checks, predict, publish, rank, scatter, select, signals, stage, write
+from beam_jobs.steps.job import Job, Task
+from beam_jobs.steps.ledgers import Census
+from transforms import quiet_import
 
 
 def construct(pipeline: beam.Pipeline, job: Job, tasks: list[Task]) -> None:
@@ -30,7 +30,7 @@ def construct(pipeline: beam.Pipeline, job: Job, tasks: list[Task]) -> None:
 
     analysed = None
     if job.recipe.analysis:
-        analyse = quiet_import.with_tensorflow("beam_jobs.analysis.stage").analyse
+        analyse = quiet_import.with_tensorflow("beam_jobs.steps.analysis.stage").analyse
         analysed = AsSingleton(ranked | "Analyse" >> analyse(job, tasks, job.recipe.analysis, AsSingleton(layout)))
 
     shards = ranked | "ByShard" >> beam.GroupByKey()
@@ -69,7 +69,7 @@ def _prediction_files(start: Any, job: Job, tasks: list[Task]) -> PCollection:
     parts = start | "Parts" >> spread([predict.part(job, task.number) for task in tasks])
     if not (unfinished := predict.unfinished(job, tasks)):
         return parts
-    from beam_jobs.teacher.inference import run_teacher
+    from beam_jobs.steps.inference import run_teacher
 
     written = start | "Unfinished" >> spread(unfinished) | run_teacher(job, unfinished)
     return parts | "AfterTeacher" >> after(written)

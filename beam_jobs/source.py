@@ -1,12 +1,13 @@
 """What a source is: the only code that knows a raw format. docs/plugins.md describes it for users."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
 
-from beam_jobs.settings import Settings
+from beam_jobs.recipe.settings import Settings
+from prebatch.errors import InputError
 from prebatch.storage import FileInfo
 
 # Column name to a NumPy array or scalar, a Python number, `str`, `bytes`, or `transforms.rows.Ragged`.
@@ -75,6 +76,23 @@ class Source(Settings):
     def plan(self, input: str) -> Plan:
         """Finds the input and cuts it into units, without reading it in bulk."""
         raise NotImplementedError
+
+    def plan_several(self, inputs: Sequence[str]) -> Plan:
+        """For a repeated `--input`. A source that finds classes or types in its input settles them across all."""
+        plans = [self.plan(input) for input in inputs]
+        for input, plan in zip(inputs, plans, strict=True):
+            if not plan.units:
+                raise InputError(f"No input found in {input}. {' '.join(plan.warnings[:1])}".strip())
+            if plan.classes != plans[0].classes:
+                raise InputError(f"{inputs[0]} and {input} have different classes. Set `classes` to a list of all.")
+            if plan.attributes != plans[0].attributes:
+                raise InputError(f"{inputs[0]} and {input} describe their rows differently. Build them apart.")
+        return dataclasses.replace(
+            plans[0],
+            units=[unit for plan in plans for unit in plan.units],
+            files=list(dict.fromkeys(file for plan in plans for file in plan.files)),
+            warnings=list(dict.fromkeys(warning for plan in plans for warning in plan.warnings)),
+        )
 
     def read(self, unit: Unit) -> Iterator[Record | Rows]:
         """Yields a unit's records, in the same order every time. Raises `InputError` for a damaged file."""

@@ -11,7 +11,7 @@ from PIL import Image
 
 from beam_jobs.formats.tfrecord import read_records
 from beam_jobs.formats.writers import encode_example, write_tfrecord
-from beam_jobs.sources.multi_object import MultiObject
+from beam_jobs.sources.scenes.multi_object import MultiObject
 from benchmarks.measure import PREBATCH, cpu_seconds, run_watched
 
 HEIGHT, WIDTH, OBJECTS = 240, 320, 11

@@ -12,11 +12,11 @@ import time
 import numpy as np
 from PIL import Image
 
-from beam_jobs import quiet_import
 from beam_jobs.build import build
-from beam_jobs.settings import PseudoLabels
-from beam_jobs.stages import predict
-from beam_jobs.teacher import files
+from beam_jobs.labels.teacher import files
+from beam_jobs.recipe.settings import PseudoLabels
+from beam_jobs.steps import predict
+from transforms import quiet_import
 
 BATCH = PseudoLabels.model_fields["batch_size"].default
 
@@ -37,7 +37,7 @@ def clocks() -> np.ndarray:
 def bare_rates(teacher: str, count: int) -> np.ndarray:
     """Images a second and a CPU second through the compiled model, on one batch of floats that is already in memory."""
     tf = quiet_import.with_tensorflow("tensorflow")
-    from beam_jobs.teacher import models
+    from beam_jobs.labels.teacher import models
 
     model = models.load(files.identify(teacher).location, PseudoLabels(teacher=teacher))
     images = tf.random.normal((BATCH, *(side or 224 for side in model.shape[1:3]), 3))

@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 import prebatch
-from beam_jobs.sources.civil_comments import LABELS
+from beam_jobs.sources.text.civil_comments import LABELS
 from benchmarks.measure import PREBATCH, cpu_seconds, run_watched
 
 BATCH = 1024

@@ -1,8 +1,8 @@
 """The shard format and the training-time reader."""
 
-from prebatch.columns import Column
-from prebatch.dataset import Dataset, open
 from prebatch.errors import BadRecordError, CorruptDataError, InputError, PrebatchError, UsageError
+from prebatch.format.columns import Column
+from prebatch.reader.dataset import Dataset, open
 
 __version__ = "0.1.0"
 

@@ -8,11 +8,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import prebatch
-from prebatch import manifest as manifests
-from prebatch import storage, summary
+from prebatch import storage
 from prebatch.errors import PrebatchError, describe
-from prebatch.manifest import Manifest
-from prebatch.verify import verify
+from prebatch.format import manifest as manifests
+from prebatch.format.manifest import Manifest
+from prebatch.format.verify import verify
+from prebatch.report import summary
 
 Commands = Any  # What `add_subparsers` returns has no public type.
 
@@ -80,10 +81,10 @@ def _inspect(arguments: argparse.Namespace) -> None:
     else:
         print_summary(root, manifest, columns=True)
     if arguments.html is not None:
-        from prebatch import report
+        from prebatch.report import page
 
         url = storage.absolute(arguments.html)
-        report.write(root, manifest, url)
+        page.write(root, manifest, url)
         print(f"Wrote {summary.printable(url)}", file=sys.stderr)
 
 

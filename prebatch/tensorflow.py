@@ -9,15 +9,15 @@ import numpy as np
 import pyarrow as pa
 import tensorflow as tf
 
-from prebatch import feeds, hosts
 from prebatch import threads as background
-from prebatch.columns import BYTES, STRING
-from prebatch.dataset import Dataset, unlabelled_size
 from prebatch.errors import UsageError, unknown
-from prebatch.feeds import Feed
-from prebatch.loops import Loop
+from prebatch.format.columns import BYTES, STRING
 from prebatch.ops.base import is_numeric
-from prebatch.stream import Batch
+from prebatch.reader import feeds, hosts
+from prebatch.reader.batching import Batch
+from prebatch.reader.dataset import Dataset, unlabelled_size
+from prebatch.reader.feeds import Feed
+from prebatch.reader.loops import Loop
 
 __all__ = ["eval", "input_fn", "train"]
 

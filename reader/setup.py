@@ -14,7 +14,7 @@ setup(
     license="Apache-2.0",
     python_requires=">=3.11",
     packages=find_packages(include=["prebatch*"]),
-    package_data={"": ["py.typed", "*.css"]},
+    package_data={"": ["py.typed"]},
     install_requires=(HERE / "requirements.txt").read_text().splitlines(),
     extras_require={"s3": ["botocore>=1.34"]},  # 36 MB, which most TPU hosts have no use for.
     entry_points={"console_scripts": ["prebatch = prebatch.cli:main"]},

@@ -1,7 +1,9 @@
 """Writes a one-shard dataset from examples, with codecs."""
 
-from prebatch import manifest, shards, storage
-from prebatch.columns import spec_of
+from prebatch import storage
+from prebatch.format import manifest
+from prebatch.format.columns import spec_of
+from prebatch.writer import shards
 from transforms import rows
 from transforms.encoders import encoder
 

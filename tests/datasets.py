@@ -5,8 +5,10 @@ import itertools
 import numpy as np
 import pyarrow as pa
 
-from prebatch import manifest, shards, storage
-from prebatch.columns import Column, arrow_schema
+from prebatch import storage
+from prebatch.format import manifest
+from prebatch.format.columns import Column, arrow_schema
+from prebatch.writer import shards
 
 
 def write_dataset(root, splits, *, stored_batch=4, batches_per_shard=3, row_counts=None, recipe=None, **fields):

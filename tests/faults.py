@@ -17,7 +17,7 @@ from beam_jobs import (
     cli,
     pipeline,  # noqa: F401
 )
-from beam_jobs.staging import pieces
+from beam_jobs.steps import pieces
 
 
 def forked(words, output, prepare):

@@ -1,4 +1,4 @@
-"""Encodes the columns that a recipe's `codecs` names. `prebatch.codecs` decodes them."""
+"""Encodes the columns that a recipe's `codecs` names. `prebatch.format.codecs` decodes them."""
 
 import contextlib
 import dataclasses
@@ -9,9 +9,9 @@ import numpy as np
 import pyarrow as pa
 import simplejpeg
 
-from prebatch import codecs
-from prebatch.columns import ANY_LENGTH, Column
 from prebatch.errors import BadRecordError, UsageError, unknown
+from prebatch.format import codecs
+from prebatch.format.columns import ANY_LENGTH, Column
 from transforms import images
 
 _MAX_JPEG_SIDE = 65_500

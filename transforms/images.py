@@ -8,8 +8,8 @@ import numpy as np
 import simplejpeg
 from PIL import Image, UnidentifiedImageError
 
-from prebatch.codecs import JPEG_START
 from prebatch.errors import BadRecordError
+from prebatch.format.codecs import JPEG_START
 
 # 150 megapixels, above any camera's ordinary output; ImageNet's largest photo has about 60.
 MAX_PIXELS = 150_000_000

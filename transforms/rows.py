@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from prebatch.columns import ANY_LENGTH, BYTES, STRING, Column, Spec, arrow_schema, spec_of
 from prebatch.errors import InputError, unknown
+from prebatch.format.columns import ANY_LENGTH, BYTES, STRING, Column, Spec, arrow_schema, spec_of
 from transforms.encoders import Encoder
 
 Example = dict[str, Any]

@@ -6,9 +6,9 @@ import numpy as np
 import pyarrow as pa
 import tensorflow as tf
 
-from prebatch import codecs
-from prebatch.columns import ANY_LENGTH, BYTES, STRING, Column
 from prebatch.errors import UsageError
+from prebatch.format import codecs
+from prebatch.format.columns import ANY_LENGTH, BYTES, STRING, Column
 
 
 def widened(dtype: Any) -> Any:

@@ -5,9 +5,9 @@ import shlex
 from typing import Any
 
 import prebatch
-from beam_jobs import output as outputs
 from beam_jobs.build import build
 from beam_jobs.demo import samples
+from beam_jobs.steps import output as outputs
 from prebatch import cli, storage
 from prebatch.errors import PrebatchError, UsageError
 

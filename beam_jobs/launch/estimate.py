@@ -7,12 +7,13 @@ import os
 import shutil
 import time
 
-from beam_jobs import prepare, splits
 from beam_jobs.formats import keylists
-from beam_jobs.job import Job, Task
+from beam_jobs.recipe import splits
 from beam_jobs.source import Source, Unit
+from beam_jobs.steps import prepare
+from beam_jobs.steps.job import Job, Task
 from prebatch import storage, threads
-from prebatch.summary import size_text
+from prebatch.report.summary import size_text
 
 _UNITS_SAMPLED = 16
 _SAMPLE_SECONDS = 8.0

@@ -8,8 +8,8 @@ import socket
 import threading
 from collections.abc import Callable, Iterator
 
-from beam_jobs import signals
-from beam_jobs.job import STAGING, Job
+from beam_jobs.steps import signals
+from beam_jobs.steps.job import STAGING, Job
 from prebatch import storage
 from prebatch.errors import PrebatchError, UsageError
 from prebatch.storage import FileInfo

@@ -9,18 +9,22 @@ from typing import Any
 import xxhash
 
 import prebatch
-from beam_jobs import inputs, plugins, quiet_import, splits
-from beam_jobs import recipe as recipes
-from beam_jobs.formats import keylists, prediction_tables
-from beam_jobs.job import STAGING, Job, Task
-from beam_jobs.prepare import Steps
-from beam_jobs.recipe import HELD_OUT, Recipe
+from beam_jobs import inputs
+from beam_jobs.formats import keylists
+from beam_jobs.labels import prediction_tables
+from beam_jobs.labels.teacher import files as teacher_files
+from beam_jobs.recipe import plugins, splits
+from beam_jobs.recipe.keys import HELD_OUT, Recipe
 from beam_jobs.source import Plan, Source, Unit
-from beam_jobs.sources.image_folder import UnlabelledImages
-from beam_jobs.stages import checks
-from beam_jobs.teacher import files as teacher_files
-from prebatch import manifest, ops, storage
+from beam_jobs.sources import registry
+from beam_jobs.sources.images.image_folder import UnlabelledImages
+from beam_jobs.steps import checks
+from beam_jobs.steps.job import STAGING, Job, Task
+from beam_jobs.steps.prepare import Steps
+from prebatch import ops, storage
 from prebatch.errors import InputError, UsageError, unknown
+from prebatch.format import manifest
+from transforms import quiet_import
 
 _LIBRARIES = ("numpy", "pyarrow", "opencv-python-headless", "simplejpeg", "pillow")
 # Keys that change no stored byte, and keys that act only after staging.
@@ -57,7 +61,7 @@ def plan(recipe: Recipe, source: Source, input: str, output: str) -> tuple[Job, 
         )
     checks.enforce(recipe, warnings)
 
-    keys = recipes.as_json(recipe, source)
+    keys = registry.as_json(recipe, source)
     libraries = {"prebatch": prebatch.__version__, **{name: _version(name) for name in _LIBRARIES}}
     origin = recipe.pseudo_labels
     raw_input = fingerprint(
@@ -160,7 +164,7 @@ def _plan_teacher(recipe: Recipe, source: Source, raw_input: str, classes: list[
     ignored = _NOT_IN_ROWS | (_AFTER_DECODING - type(source).model_fields.keys())
     predictions = fingerprint(
         raw_input,
-        {key: value for key, value in recipes.as_json(recipe, source).items() if key not in ignored},
+        {key: value for key, value in registry.as_json(recipe, source).items() if key not in ignored},
         origin.model_dump(mode="json", exclude=_NOT_IN_PREDICTIONS, exclude_defaults=True),
         identity.fingerprint,
         _contents([recipe.labelled]),

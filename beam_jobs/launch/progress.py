@@ -9,10 +9,9 @@ from typing import Any
 
 from tqdm import tqdm
 
-from beam_jobs import signals
-from beam_jobs.job import Job
 from beam_jobs.launch import estimate
-from beam_jobs.stages import checks
+from beam_jobs.steps import checks, signals
+from beam_jobs.steps.job import Job
 from prebatch import storage
 from prebatch.errors import PrebatchError
 from prebatch.storage import FileInfo

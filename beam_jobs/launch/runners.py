@@ -10,9 +10,9 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from beam_jobs import recipe_files
-from beam_jobs.job import Job, Task
 from beam_jobs.launch import dataflow
+from beam_jobs.recipe import yaml_files
+from beam_jobs.steps.job import Job, Task
 from prebatch import storage, threads
 from prebatch.errors import PrebatchError, UsageError, unknown
 
@@ -30,9 +30,9 @@ def config_flags(name_or_file: str) -> list[str]:
     files = importlib.resources.files("runner_configs").iterdir()
     built_in = {file.name[:-5]: file for file in files if file.name.endswith(".yaml")}
     if name_or_file in built_in:
-        config = recipe_files.read_mapping(built_in[name_or_file].read_text("utf-8"), name_or_file)
+        config = yaml_files.read_mapping(built_in[name_or_file].read_text("utf-8"), name_or_file)
     elif storage.stat(storage.absolute(name_or_file)) or set("./") & set(name_or_file):
-        config = recipe_files.read_file(name_or_file)
+        config = yaml_files.read_file(name_or_file)
     else:
         raise unknown("runner config", name_or_file, built_in)
     flags = []

@@ -1,1 +1,1 @@
-"""One module per raw format. A recipe's `source` names the module, which offers its class as `SOURCE`."""
+"""The only code that knows a raw format. A recipe's `source` names a file here that sets `SOURCE` to its class."""

@@ -7,14 +7,15 @@ from typing import Any, TypeVar
 
 import jax
 
-from prebatch import codecs, feeds, hosts
 from prebatch import threads as background
-from prebatch.dataset import Dataset
 from prebatch.errors import UsageError
-from prebatch.feeds import Feed
+from prebatch.format import codecs
 from prebatch.jax.placement import Placement, Share
-from prebatch.loops import Loop, Tally
 from prebatch.ops.base import is_numeric
+from prebatch.reader import feeds, hosts
+from prebatch.reader.dataset import Dataset
+from prebatch.reader.feeds import Feed
+from prebatch.reader.loops import Loop, Tally
 
 __all__ = ["DeviceLoop", "eval", "paired", "train"]
 

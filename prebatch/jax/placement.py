@@ -7,8 +7,8 @@ import jax
 import numpy as np
 
 from prebatch.errors import UsageError
-from prebatch.hosts import whole_number
-from prebatch.stream import Batch
+from prebatch.reader.batching import Batch
+from prebatch.reader.hosts import whole_number
 
 
 class Share(NamedTuple):

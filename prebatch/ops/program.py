@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterable, Mapping
 
-from prebatch.columns import DEFAULT_ROLES
 from prebatch.errors import UsageError, unknown
+from prebatch.format.columns import DEFAULT_ROLES
 from prebatch.ops.grammar import Call, parse
 from prebatch.ops.layout import ROLES
 from prebatch.ops.names import DIALECTS

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from prebatch.columns import ANY_LENGTH
 from prebatch.errors import UsageError
+from prebatch.format.columns import ANY_LENGTH
 from prebatch.ops.base import Array, Batch, Context, Op, is_numeric
 from prebatch.ops.geometry import Flip
 from prebatch.ops.own_size import fill_padding, own_size_columns, run_per_image

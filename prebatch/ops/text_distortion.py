@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from prebatch.format.order import draw
 from prebatch.ops.text_tokens import places
-from prebatch.order import draw
 
 _END = "\n"  # No token holds one.
 _DELETE_BELOW, _MOVE_BELOW = 0.33, 0.66

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from prebatch.columns import DEFAULT_ROLES, STRING, Column
-from prebatch.manifest import Manifest, Split
+from prebatch.format.columns import DEFAULT_ROLES, STRING, Column
+from prebatch.format.manifest import Manifest, Split
 from prebatch.report import pictures
 from prebatch.report.markup import Html, clipped, tag
 

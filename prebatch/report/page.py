@@ -5,14 +5,14 @@ import itertools
 import json
 
 import prebatch
-from prebatch import manifest as manifests
 from prebatch import storage
-from prebatch.errors import CorruptDataError
-from prebatch.manifest import Manifest
+from prebatch.errors import CorruptDataError, UsageError
+from prebatch.format import manifest as manifests
+from prebatch.format.manifest import Manifest
 from prebatch.report import splits
 from prebatch.report.markup import Html, clipped, joined, table, tag
 from prebatch.report.style import STYLE
-from prebatch.summary import size_text
+from prebatch.report.summary import size_text
 
 SPLITS_SHOWN = 12
 QUARANTINE_BYTES = 4 << 20
@@ -20,6 +20,12 @@ _QUARANTINED_LISTED = 50
 _REASONS = 12
 _RECIPE_CHARACTERS = 2_000
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+
+
+def write(root: str, manifest: Manifest, url: str) -> None:
+    if url in {storage.join(root, path) for path in (manifests.FILE_NAME, *manifest.files)}:
+        raise UsageError(f"{url} is part of the dataset. Give --html another file, such as report.html.")
+    storage.write(url, render(root, manifest).encode())
 
 
 def render(root: str, manifest: Manifest) -> str:

@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from prebatch.manifest import Manifest, Split
+from prebatch.format.manifest import Manifest, Split
 from prebatch.report import charts
 from prebatch.report.cards import Cards, class_name
 from prebatch.report.markup import Html, clipped, joined, table, tag

@@ -7,11 +7,13 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from prebatch import codecs, gather, storage, supply, threads
-from prebatch.columns import STRING, Column
+from prebatch import storage, threads
 from prebatch.errors import CorruptDataError
-from prebatch.index import SLACK, Index
-from prebatch.manifest import Manifest
+from prebatch.format import codecs
+from prebatch.format.columns import STRING, Column
+from prebatch.format.index import SLACK, Index
+from prebatch.format.manifest import Manifest
+from prebatch.reader import gather, supply
 
 T = TypeVar("T")
 

@@ -1,0 +1,1 @@
+"""Every rule that decides a row's label, with predictions and teachers."""

@@ -1,0 +1,71 @@
+"""Finds a teacher's files and fingerprints them, without loading the model."""
+
+import contextlib
+import importlib.util
+import os
+from typing import NamedTuple
+
+import xxhash
+
+from beam_jobs.recipe.settings import HUB
+from prebatch import storage
+from prebatch.errors import InputError, UsageError
+from prebatch.storage import folders
+
+SAVED_MODEL = "saved_model.pb"
+
+_HUB_FILES = ["*.json", "*.safetensors", "*.weights.h5"]  # None of these can hold code.
+
+
+class Identity(NamedTuple):
+    location: str  # For the hub, with the commit, so that every worker loads the same weights.
+    fingerprint: str  # Of the content, so that moving or copying a model keeps its predictions.
+
+
+def identify(teacher: str) -> Identity:
+    if teacher.startswith(HUB):
+        folder = _download(teacher)
+        return Identity(f"{teacher.partition('@')[0]}@{os.path.basename(folder)}", _checksum(folder))
+    location = storage.parent(teacher) if storage.name(teacher) == SAVED_MODEL else teacher
+    found = storage.stat(location)
+    is_keras = found and not found.is_folder and is_keras_file(location)
+    if not is_keras and not (found and found.is_folder and storage.stat(storage.join(location, SAVED_MODEL))):
+        raise UsageError(
+            f"The teacher {teacher} is not a .keras file, a folder with {SAVED_MODEL} in it, or hf://owner/model."
+        )
+    return Identity(location, _checksum(location))
+
+
+def is_keras_file(location: str) -> bool:
+    return location.lower().endswith(".keras")
+
+
+def fetched(location: str) -> contextlib.AbstractContextManager[str]:
+    """The model's path on this machine."""
+    return folders.local(_download(location) if location.startswith(HUB) else location)
+
+
+def _download(teacher: str) -> str:
+    if not all(map(importlib.util.find_spec, ("huggingface_hub", "keras_hub", "safetensors"))):
+        raise UsageError(f"The teacher {teacher} needs the hub extra: in a clone, run pip install '.[hub]'.")
+    import huggingface_hub
+    from huggingface_hub.utils import disable_progress_bars
+
+    disable_progress_bars()
+    model, _, revision = teacher.removeprefix(HUB).partition("@")
+    try:
+        return huggingface_hub.snapshot_download(model, revision=revision or None, allow_patterns=_HUB_FILES)
+    except Exception as error:  # The client's own errors and its HTTP library's share no base class.
+        reason = str(error).strip().partition("\n")[0][:200]
+        raise InputError(f"Cannot download {teacher}: {reason} Check the name and the network.") from None
+
+
+def _checksum(location: str) -> str:
+    digest = xxhash.xxh3_128()
+    for path, url in folders.files_in(location).items():
+        if not storage.name(path).startswith("."):
+            digest.update(b"" if url == location else path.encode() + b"\0")
+            with storage.open_read(url) as file:
+                while piece := file.read(8 << 20):
+                    digest.update(piece)
+    return digest.hexdigest()

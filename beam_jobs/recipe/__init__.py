@@ -1,0 +1,1 @@
+"""Recipes: their keys, their files, and the built-in ones."""

@@ -1,0 +1,116 @@
+"""Finds ImageNet's images and label files among whatever else lies in a download folder."""
+
+import dataclasses
+import itertools
+import posixpath
+import re
+from collections.abc import Iterator
+
+from beam_jobs import inputs
+from beam_jobs.formats import archives
+from beam_jobs.formats.archives import Member
+from beam_jobs.formats.keylists import WNID
+from beam_jobs.sources.images import image_sets
+from beam_jobs.sources.images.image_sets import Found
+from beam_jobs.sources.images.imagenet.imagenet_labels import GROUND_TRUTH, META, SOLUTION
+from prebatch import storage
+from prebatch.errors import InputError
+from prebatch.storage import FileInfo
+
+_VALIDATION_IMAGE = re.compile(r"ILSVRC\d+_val_\d+", re.IGNORECASE)
+_TEST_IMAGE = re.compile(r"ILSVRC\d+_test_\d+", re.IGNORECASE)
+_DEVKIT = re.compile(r"devkit(?!_t3)", re.IGNORECASE)
+# Other downloads from the same page: the unlabelled test set, boxes, and the dog task, which repeats images.
+_OTHER_DOWNLOADS = re.compile(r"img_test|bbox|_t3\.", re.IGNORECASE)
+_UNNAMED = ""  # The split of images for which no folder, archive or file name gives one.
+
+
+@dataclasses.dataclass
+class Contents:
+    files: list[FileInfo]
+    train: list[Found] = dataclasses.field(default_factory=list)
+    validation: list[Found] = dataclasses.field(default_factory=list)
+    label_files: dict[str, Member] = dataclasses.field(default_factory=dict)  # By lower-case base name.
+    devkit: str | None = None
+    warnings: list[str] = dataclasses.field(default_factory=list)
+
+
+def survey(input: str) -> Contents:
+    contents, root = Contents(inputs.find_files(input, in_shards=False)), inputs.root_of(input)
+    loose: list[Member] = []
+    found: list[Found] = []
+    for file in contents.files:
+        member = Member(inputs.relative(file.url, root), file.url, 0, file.size)
+        base = storage.name(file.url)
+        if image_sets.class_of_tar(base) or not (archives.is_tar(base) or archives.is_zip(base)):
+            loose.append(member)
+        elif _OTHER_DOWNLOADS.search(base):
+            continue
+        elif _DEVKIT.search(base):
+            contents.devkit = file.url
+        elif _is_remote_validation_tar(file.url):
+            found.append(Found(member, "validation", None))
+        elif members := list(image_sets.list_archive(file.url)):
+            found += _place(contents, members, member.name, image_sets.split_of_container(member.name))
+        else:
+            raise InputError(f"{file.url} is an archive with no files in it. Fetch it again.")
+    found += _place(contents, loose, "the input", image_sets.split_of_folder(storage.name(root)))
+
+    named, unnamed, contents.validation = (
+        [image for image in found if image.split == split] for split in ("train", _UNNAMED, "validation")
+    )
+    contents.train = named or [image._replace(split="train") for image in unnamed]
+    if named:  # Such as ImageNet-R or some figures, which would otherwise add classes and shift every label.
+        contents.warnings += image_sets.passed_over([image.member for image in unnamed], "that belong to no split")
+
+    # Unrelated files, such as notes or a log beside the archives, may change without causing a rebuild.
+    used = {image.member.url for image in found} | {member.url for member in contents.label_files.values()}
+    contents.files = [file for file in contents.files if file.url in used or file.url == contents.devkit]
+    return contents
+
+
+def is_validation_image(name: str) -> bool:
+    return _VALIDATION_IMAGE.match(posixpath.basename(name)) is not None
+
+
+def _place(contents: Contents, members: list[Member], container: str, split: str | None) -> list[Found]:
+    """The images of one archive, or of the loose files. Label files and warnings go into `contents`."""
+    images, others = [], []
+    for member in members:
+        base = posixpath.basename(member.name)
+        if base.lower() in (GROUND_TRUTH, META, SOLUTION) and "devkit_t3" not in member.name.lower():
+            contents.label_files[base.lower()] = member
+        elif image_sets.is_image(base) or image_sets.class_of_tar(base):
+            images += [] if _TEST_IMAGE.match(base) else [member]
+        elif not image_sets.is_note(base) and ("/" in member.name or member.offset):
+            others.append(member)
+    found, outside, doubts = image_sets.classify(images, split or _UNNAMED)
+    found += (Found(member, "validation", None) for member in outside if is_validation_image(member.name))
+    outside = [member for member in outside if not is_validation_image(member.name)]
+    contents.warnings += doubts + image_sets.passed_over(outside, f"outside the split folders of {container}")
+    contents.warnings += image_sets.passed_over(others, f"in {container} that are neither images nor class tars")
+    by_split = ([image for image in found if image.split == name] for name in ("train", _UNNAMED, "validation"))
+    return [image for same_split in by_split for image in _by_file_name(same_split)]
+
+
+def _by_file_name(images: list[Found]) -> Iterator[Found]:
+    """ImageNet's file names tell the split or class where folders do not: one folder for all is no class."""
+    is_flat = len({image.class_name for image in images}) == 1
+    for member, split, name in images:
+        is_wnid = name is not None and WNID.fullmatch(name)
+        # Imagenette trains on some of ImageNet's validation images, so a class folder in `train` wins.
+        if is_validation_image(member.name) and not (split == "train" and name):
+            yield Found(member, "validation", name if is_wnid or (split == "validation" and not is_flat) else None)
+        elif not is_wnid and (is_flat or not name) and (wnid := WNID.match(posixpath.basename(member.name))):
+            yield Found(member, split, wnid[0])
+        else:
+            yield Found(member, split, name)
+
+
+def _is_remote_validation_tar(url: str) -> bool:
+    """Listing it would take a request for each of 50,000 headers, so one worker streams it instead."""
+    if storage.is_local(url) or image_sets.split_of_container(storage.name(url)) != "validation":
+        return False
+    if archives.is_zip(url) or archives.is_compressed(url):
+        return False
+    return any(_VALIDATION_IMAGE.match(first.name) for first in itertools.islice(image_sets.list_archive(url), 1))

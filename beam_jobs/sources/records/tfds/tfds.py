@@ -1,0 +1,95 @@
+"""Any dataset that TensorFlow Datasets has prepared, read without TensorFlow."""
+
+from collections.abc import Iterator
+
+from beam_jobs.formats.example import Features
+from beam_jobs.source import Example, Plan, Record, Rows, Unit
+from beam_jobs.sources.records.example_rows import ExampleReader
+from beam_jobs.sources.records.features import Feature
+from beam_jobs.sources.records.tfds.tfds_features import Schema, read_schema
+from beam_jobs.sources.records.tfds.tfds_folder import find_prepared, read_shard
+from beam_jobs.sources.wanted import KnowsSplits
+from prebatch import storage
+from prebatch.errors import InputError, unknown
+from prebatch.format.columns import DEFAULT_ROLES
+from prebatch.storage import FileInfo
+
+
+class TFDS(KnowsSplits):
+    dataset: str | None = None
+    columns: tuple[str, ...] | None = None
+    features: dict[str, Feature] | None = None
+    key_feature: str | None = None
+
+    def plan(self, input: str) -> Plan:
+        prepared = find_prepared(input, self.dataset, lambda split: split if self.wants(split) else None)
+        described = storage.stat(storage.join(prepared.folder, "features.json"))
+        if not (described or self.features):
+            raise InputError(
+                f"{prepared.folder} has no features.json. Prepare it with TFDS 4 or later, or declare `features`."
+            )
+        schema = read_schema(described.url) if described else Schema()
+        names = list(self._columns(schema))
+        classes, names_file = self._classes(prepared.folder, schema, names)
+        warnings = [
+            f"The feature {name!r} is not stored: its type, {python_class}, is not one of TFDS's own. "
+            "Declare it in `features`."
+            for name, python_class in schema.unreadable.items()
+            if name not in names and not self.columns
+        ]
+        units = [Unit(unit.where | {"schema": described and described.url}, unit.size) for unit in prepared.units]
+        return Plan(units, [*prepared.files, *filter(None, [described, names_file])], classes, warnings=warnings)
+
+    def _columns(self, schema: Schema) -> dict[str, Feature]:
+        declared = self.features or {}
+        renamed = {feature.key for feature in declared.values()}
+        found = {
+            "record_key" if key == "key" else key: _as_plane(key, feature).model_copy(update={"key": key})
+            for key, feature in schema.features.items()
+            if key not in renamed
+        } | declared
+        if self.columns is None:
+            return found
+        chosen: dict[str, Feature] = {}
+        for wanted in self.columns:
+            group = {name: feature for name, feature in found.items() if f"{name}/".startswith(f"{wanted}/")}
+            if not group:
+                raise unknown("column", wanted, found)
+            chosen |= group
+        return chosen | declared
+
+    def _classes(self, folder: str, schema: Schema, names: list[str]) -> tuple[list[str] | None, FileInfo | None]:
+        label = (self.features or {}).get("label")
+        key = label.key if label and label.key else "label"
+        if "label" not in names or not schema.class_counts.get(key):
+            return None, None
+        file = storage.stat(storage.join(folder, f"{key.replace('/', '-')}.labels.txt"))
+        if file is None:
+            return [str(number) for number in range(schema.class_counts[key])], None
+        # Not `read_classes`: the order is the labels' own, and TFDS allows names with any punctuation.
+        classes = [line.strip() for line in storage.read(file.url).decode().split("\n") if line.strip()]
+        if len(classes) != schema.class_counts[key]:
+            raise InputError(
+                f"{file.url} names {len(classes)} classes, but features.json counts {schema.class_counts[key]}."
+            )
+        return classes, file
+
+    def read(self, unit: Unit) -> Iterator[Record | Rows]:
+        where = unit.where
+        schema = read_schema(where["schema"]) if where["schema"] else Schema()
+        reader = ExampleReader(self._columns(schema), self.key_feature)
+        return reader.items(read_shard(unit), where["split"], where["url"], where["split"], where["first"])
+
+    def decode(self, record: Record) -> Example:
+        reader, data = record.payload
+        return reader.decode(Features(data))
+
+
+def _as_plane(key: str, feature: Feature) -> Feature:
+    """Masks and depth lose their channel axis, as in every other recipe."""
+    if DEFAULT_ROLES.get(key) in ("mask", "depth") and feature.shape[2:] == (1,):
+        return feature.model_copy(update={"shape": feature.shape[:2]})
+    return feature
+
+
+SOURCE = TFDS

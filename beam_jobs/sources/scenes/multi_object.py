@@ -1,0 +1,82 @@
+"""DeepMind's multi-object datasets: one GZIP TFRecord file, with a mask for each object."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+import pydantic
+
+from beam_jobs import inputs
+from beam_jobs.formats import example
+from beam_jobs.formats.example import Features
+from beam_jobs.formats.tfrecord import read_records
+from beam_jobs.source import Example, Plan, Record, Unit
+from beam_jobs.sources.scenes.masks import strongest
+from beam_jobs.sources.wanted import KnowsSplits
+from prebatch import storage
+from prebatch.errors import BadRecordError, InputError
+from prebatch.storage import FileInfo
+
+
+class MultiObject(KnowsSplits):
+    dataset: str  # Picks the file from a folder that holds several.
+    image_size: tuple[pydantic.PositiveInt, pydantic.PositiveInt]
+    validation_examples: pydantic.NonNegativeInt = 100
+    train_examples: pydantic.NonNegativeInt | None = None
+    attributes: bool | tuple[str, ...] = False
+
+    def plan(self, input: str) -> Plan:
+        files = inputs.find_files(input, lambda file: "tfrecord" in storage.name(file.url).lower())
+        if not files:
+            raise InputError(f"No input found in {storage.absolute(input)}. Expected {self._usual_name}.")
+        file = self._choose(files)
+        if not file.size:
+            raise InputError(f"{file.url} is empty (0 bytes), so it was cut short. Fetch it again.")
+        return Plan([Unit({"url": file.url}, file.size)], [file])
+
+    @property
+    def _usual_name(self) -> str:
+        return f"{self.dataset}_train.tfrecords"
+
+    def _choose(self, files: list[FileInfo]) -> FileInfo:
+        for start in (self._usual_name, self.dataset, ""):
+            if found := [file for file in files if storage.name(file.url).lower().startswith(start)]:
+                break
+        if len(found) > 1:
+            raise InputError(
+                f"The splits are positions in one file, {self._usual_name}, but the input has {len(found)}, "
+                f"such as {found[0].url} and {found[1].url}. Point --input at the one you mean."
+            )
+        return found[0]
+
+    def read(self, unit: Unit) -> Iterator[Record]:
+        url = unit.where["url"]
+        train = self.train_examples if self.wants("train") else 0
+        end = None if train is None else self.validation_examples + train
+        with contextlib.closing(read_records(url)) as records:
+            for index, (data, position) in enumerate(itertools.islice(records, end)):
+                split = "validation" if index < self.validation_examples else "train"
+                yield Record(split, f"{index:07}", url, data, len(data), position)
+
+    def decode(self, record: Record) -> Example:
+        features = Features(record.payload)
+        image = features.uint8("image", (*self.image_size, 3))
+        masks = features.uint8("mask", (-1, *self.image_size))
+        if not len(masks):
+            raise BadRecordError("feature 'mask' is empty")
+        names = sorted(features.raw.keys() - {"image", "mask"}) if self.attributes is True else self.attributes
+        # The prefix keeps `shape` apart from the column of that name in ISA's batch.
+        attributes = {f"object_{name}": _attribute(features, name, len(masks)) for name in names or ()}
+        return {"image": image, "segmentations": strongest(masks), **attributes}
+
+
+def _attribute(features: Features, name: str, objects: int) -> np.ndarray:
+    if features.parse(name)[0] == example.BYTES:
+        values = features.uint8(name, (objects, -1))
+    else:
+        values = example.shaped(name, features.floats(name), (objects, -1))
+    return values[:, 0] if values.shape[1] == 1 else values
+
+
+SOURCE = MultiObject

@@ -1,1 +1,0 @@
-"""The steps of the build pipeline, one to a module."""

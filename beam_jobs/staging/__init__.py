@@ -1,1 +1,0 @@
-"""Rows between decoding and writing: pieces on disk, their ledgers, and the pointers that stand for them."""

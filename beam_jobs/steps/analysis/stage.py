@@ -1,0 +1,91 @@
+"""Analyse: full passes over the training split, which end in one graph for every split."""
+
+from collections.abc import Iterable, Iterator
+
+import apache_beam as beam
+import numpy as np
+import pyarrow as pa
+from apache_beam.pvalue import AsSingleton, PCollection
+
+from beam_jobs.pipeline import step
+from beam_jobs.recipe import splits
+from beam_jobs.recipe.keys import Analysis
+from beam_jobs.steps import prepare, signals, write
+from beam_jobs.steps.analysis import portable, results
+from beam_jobs.steps.analysis.function import Function
+from beam_jobs.steps.analysis.portable import Graph
+from beam_jobs.steps.job import Job, Task
+from beam_jobs.steps.rank import Layout
+from prebatch.errors import InputError, UsageError
+from prebatch.format.columns import Spec, spec_of
+
+# Analysers reduce a batch before Beam sees it, so larger batches make less work.
+_BATCH_ROWS = 16_384
+_BATCH_BYTES = 8 << 20
+
+
+@beam.ptransform_fn
+def analyse(ranked: PCollection, job: Job, tasks: list[Task], settings: Analysis, layout: AsSingleton) -> PCollection:
+    """Gives one `results.Analysed`."""
+    function = Function(settings, _first_columns(job, tasks))
+    read, outputs = function.trace()
+
+    def run_pass(graph: AsSingleton) -> PCollection:
+        # The local runner deadlocks if a pass shares its shuffled pointers with a step that waits for the pass.
+        return ranked | beam.GroupByKey() | step(_run_pass, job, layout, function, read, graph)
+
+    graph, assets = portable.analyse(ranked.pipeline, job, function, run_pass)
+    return graph | "Save" >> step(results.save, job, function, outputs, assets)
+
+
+def _first_columns(job: Job, tasks: list[Task]) -> Spec:
+    """tf.Transform needs the columns while the job is being put together, so the launcher decodes one row."""
+    split, steps = job.recipe.training_splits[0], prepare.Steps(job.recipe)
+    members = splits.members(job.recipe, split)
+    if job.recipe.splits and split not in job.recipe.splits:
+        raise UsageError(f"`analysis` runs over the split {split}, which `splits` leaves out. Add it there.")
+    bad = None
+    for task in tasks:
+        for item in prepare.items(job, task):
+            if item.split in members:
+                prepared = steps.prepare(job.source(task), [item])
+                for finished in prepared.finished:
+                    return write.with_labels(job, spec_of(finished.rows.schema))
+                bad = bad or next((record for record in prepared.dropped if record.is_bad), None)
+    cause = f" {bad.key} in {bad.file}: {bad.reason}." if bad else " Set training_splits, or loosen the filters."
+    raise InputError(f"`analysis` runs over the split {split}, which has no rows.{cause}")
+
+
+def _run_pass(
+    shard: write.ShardRows, job: Job, layout: Layout, function: Function, read: list[str], graph: Graph
+) -> Iterator[dict[str, np.ndarray]]:
+    (part, number), _ = shard
+    parts = layout.splits[job.recipe.training_splits[0]]
+    if part not in (one.name for one in parts):
+        return
+    heartbeat, done = signals.Heartbeat(job, "analyse", f"{part}-{number}", layout.tally.sum(parts, "rows")), 0
+    spec, model = write.stored_spec(job, layout.cuts[part]), results.loaded(graph, tuple(read))
+    for batch in _joined(write.gather(shard, job, layout), _batch_rows(spec, read)):
+        outputs = results.run(model, function.feed(batch, spec, read), batch)
+        yield {name: np.asarray(value) for name, value in outputs.items()}
+        done += len(batch)
+        heartbeat.beat(done, done)
+    heartbeat.beat(done, done, final=True)
+
+
+def _batch_rows(spec: Spec, read: list[str]) -> int:
+    """Counts rows as they are fed, since a codec can make them far smaller while they are stored."""
+    row_bytes = sum(spec[name].row_bytes for name in read if name in spec and spec[name].is_numeric)
+    return min(_BATCH_ROWS, _BATCH_BYTES // max(row_bytes, 1))
+
+
+def _joined(batches: Iterable[pa.RecordBatch], most_rows: int) -> Iterator[pa.RecordBatch]:
+    waiting, rows, size = [], 0, 0
+    for batch in batches:
+        waiting.append(batch)
+        rows, size = rows + len(batch), size + batch.nbytes
+        if rows >= most_rows or size >= _BATCH_BYTES:
+            yield pa.concat_batches(waiting)
+            waiting, rows, size = [], 0, 0
+    if waiting:
+        yield pa.concat_batches(waiting)

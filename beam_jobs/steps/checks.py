@@ -1,0 +1,89 @@
+"""What must hold of the input as a whole."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+
+from beam_jobs.recipe import splits
+from beam_jobs.recipe.keys import HELD_OUT, Recipe
+from beam_jobs.steps.job import Job
+from beam_jobs.steps.ledgers import Census
+from prebatch.errors import InputError, UsageError, unknown
+from prebatch.format.manifest import Manifest
+from transforms import rows
+
+_USUAL_SPLITS = {"train", "validation", "test"}
+
+
+def too_many_bad(recipe: Recipe, bad: int, records: float, first: str | None) -> str | None:
+    """The message to fail with, if `bad` of at most `records` records is past `max_bad`."""
+    is_fraction = isinstance(recipe.max_bad, float) and recipe.max_bad > 0
+    if bad <= (recipe.max_bad * records + 1e-6 if is_fraction else recipe.max_bad):
+        return None
+    return (
+        f"At least {bad:,} record(s) cannot be decoded, and max_bad is {recipe.max_bad}. One is {first}.\n"
+        "Mend the input, or run again with a higher --set max_bad=N to quarantine them; finished work is kept."
+    )
+
+
+def check_census(census: Census, job: Job) -> Iterator[Census]:
+    recipe = job.recipe
+    if not census.total:
+        wanted = f" in the splits {', '.join(recipe.splits)}" if recipe.splits else ""
+        raise InputError(f"No input found: {job.provenance['input']} holds no records{wanted}.")
+    if problem := too_many_bad(recipe, census.quarantined.total(), census.total, census.first_bad):
+        raise InputError(problem)
+    arranged = splits.arrange(recipe, census.splits)
+    for name in recipe.splits:
+        if name not in arranged:
+            raise InputError(f"`splits` names {name!r}, but the input has no records for it.")
+    for name, parts in arranged.items():
+        specs = [census.specs[part.source] for part in parts if part.source in census.specs]
+        for spec, key in specs[1:]:
+            rows.check_same(specs[0][0], spec, specs[0][1], key)
+        for spec, _ in specs if parts[0].relabelled else ():
+            label = spec.get("label")
+            if label is None or label.shape or label.codec or "int" not in label.dtype:
+                raise UsageError(f"Labelling needs one integer `label` a row, but in {name} it is {label or 'absent'}.")
+    if splits.relabels(recipe) and not any(parts[0].relabelled for parts in arranged.values()):
+        raise UsageError(f"There is no training split to label among {', '.join(arranged)}. Set training_splits.")
+    enforce(recipe, _shortfalls(recipe, {split: census.read(split) for split in census.splits}))
+    yield census
+
+
+def reviewed(job: Job, manifest: Manifest) -> Manifest:
+    """A manifest under the job's keys that change no stored byte, such as `online`, `max_bad` and `strict`."""
+    facts = manifest.provenance
+    read = facts["read"]
+    if problem := too_many_bad(job.recipe, facts["quarantined"], sum(read.values()), facts["first_quarantined"]):
+        raise InputError(problem)
+    warnings = job.warnings + _shortfalls(job.recipe, read) + facts["list_warnings"]
+    enforce(job.recipe, warnings)
+    return dataclasses.replace(manifest, recipe=job.keys, warnings=warnings)
+
+
+def _shortfalls(recipe: Recipe, read: Mapping[str, int]) -> list[str]:
+    """Warnings for splits that are missing or smaller than published, from the records read for each."""
+    warnings = []
+    for split, count in recipe.expected.examples.items():
+        is_divided = recipe.holdout and split == recipe.training_splits[0]
+        sources = [split, HELD_OUT] if is_divided else splits.members(recipe, split)
+        if not all(splits.is_wanted(recipe, source) for source in sources):
+            continue
+        found = sum(read.get(source, 0) for source in sources)
+        if not found:
+            warnings.append(f"The split {split} is missing from the input.")
+        elif count and found < count:
+            warnings.append(f"The split {split} has {found:,} records, where the published dataset has {count:,}.")
+    known = {*read, *splits.unions(recipe), *recipe.expected.examples, *[HELD_OUT] * bool(recipe.holdout)}
+    for key, name in splits.named_in(recipe):
+        # A recipe may have ops for a usual split that this input lacks. With `splits`, others go unseen.
+        is_excused = key != "unions" and (name in _USUAL_SPLITS or not splits.is_wanted(recipe, name))
+        is_unbuilt = key == "unions" and not splits.is_wanted(recipe, name)
+        if name not in known and not is_excused and not is_unbuilt:
+            warnings.append(str(unknown(f"split in {key}", name, read)))
+    return warnings
+
+
+def enforce(recipe: Recipe, warnings: list[str]) -> None:
+    if recipe.strict and warnings:
+        raise InputError(f"{' '.join(warnings[:3])} Stopped because `strict` is set.")

@@ -1,0 +1,42 @@
+"""Runs the teacher through Beam's RunInference, which loads it once in each worker process."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import apache_beam as beam
+from apache_beam.ml.inference.base import ModelHandler, RunInference
+
+from beam_jobs.steps import predict, signals
+from beam_jobs.steps.job import Job, Task
+from transforms import quiet_import
+
+if TYPE_CHECKING:
+    from beam_jobs.labels.teacher.labeller import Labeller
+
+
+def run_teacher(job: Job, tasks: list[Task]) -> beam.PTransform:
+    """From tasks to the URLs of their parts of the prediction table."""
+    return RunInference(_Handler(job, sum(task.size for task in tasks)))
+
+
+class _Handler(ModelHandler):
+    """An element is a unit, whose photos are cut into batches of a pinned size inside `predict_unit`.
+
+    With photos as elements, Beam would mix units in a batch as timing has it, and no part could be written
+    before a shuffle had brought all predictions together, which would leave nothing to resume from.
+    """
+
+    def __init__(self, job: Job, total_bytes: int) -> None:
+        super().__init__(min_batch_size=1, max_batch_size=1)
+        self._job, self._total_bytes = job, total_bytes
+
+    def load_model(self) -> "Labeller":
+        job = self._job
+        with signals.reporting(job):
+            signals.Heartbeat(job, "predict", "load", self._total_bytes)  # Stops here if another worker has failed.
+            module = quiet_import.with_tensorflow("beam_jobs.labels.teacher.labeller")
+            return module.Labeller(job.provenance["teacher"]["location"], job.recipe.pseudo_labels, job.classes)
+
+    def run_inference(self, batch: Sequence[Task], model: "Labeller", inference_args: Any = None) -> list[str]:
+        with signals.reporting(self._job):
+            return [predict.predict_unit(task, self._job, model, self._total_bytes) for task in batch]

@@ -1,0 +1,50 @@
+"""Checks every byte of a dataset against its manifest."""
+
+from collections.abc import Callable
+
+import xxhash
+
+from prebatch import storage, threads
+from prebatch.errors import CorruptDataError
+from prebatch.format.index import Index
+from prebatch.format.manifest import Manifest, StoredFile
+
+_PIECE_BYTES = 8 << 20
+_FILES_NAMED = 5
+
+
+def verify(root: str, manifest: Manifest, on_checked: Callable[[int], object] | None = None) -> None:
+    """Raises `CorruptDataError`, naming the damaged files. `on_checked` gets each finished file's size."""
+
+    def fault(path: str) -> str | None:
+        url, expected = storage.join(root, path), manifest.files[path]
+        try:
+            storage.checked(url, lambda: _check_file(url, expected))
+        except CorruptDataError as error:
+            return str(error)
+        finally:
+            if on_checked:
+                on_checked(expected.size)
+        return None
+
+    faults = [found for found in threads.mapped(fault, manifest.files, min(16, 2 * threads.cores())) if found]
+    if faults:
+        more = f"; and {len(faults) - _FILES_NAMED} more" if len(faults) > _FILES_NAMED else ""
+        raise CorruptDataError(f"{'; '.join(faults[:_FILES_NAMED])}{more}. Copy again, or rebuild.")
+    for name in manifest.splits:
+        Index(root, manifest, name)
+
+
+def _check_file(url: str, expected: StoredFile) -> None:
+    digest, size = xxhash.xxh3_64(), 0
+    try:
+        with storage.open_read(url) as file:
+            while size <= expected.size and (piece := file.read(_PIECE_BYTES)):
+                digest.update(piece)
+                size += len(piece)
+    except FileNotFoundError:
+        raise CorruptDataError(f"{url} is missing") from None
+    if size != expected.size:
+        raise CorruptDataError(f"{url} is damaged: it has {size:,} bytes, not {expected.size:,}")
+    if digest.hexdigest() != expected.checksum:
+        raise CorruptDataError(f"{url} is damaged: its checksum differs")

@@ -1,0 +1,1 @@
+"""From stored batches to the batches of a training loop."""

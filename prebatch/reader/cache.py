@@ -1,0 +1,116 @@
+"""A size-capped folder of downloaded stored batches, which processes can share."""
+
+import contextlib
+import fcntl
+import os
+import re
+import warnings
+from collections.abc import Iterator
+
+import pyarrow as pa
+import xxhash
+
+from prebatch import storage
+from prebatch.errors import UsageError
+from prebatch.format.manifest import Manifest
+from prebatch.storage.base import FileInfo
+from prebatch.storage.local import PARTIAL_SUFFIX
+
+_LEDGER = "prebatch.usage"  # Holds the bytes in use, and is the lock for every change.
+_LEDGER_BYTES = 8
+_OURS = re.compile(rf"[0-9a-f]{{16}}-[0-9a-f]{{16}}\.batch(\.\w+{re.escape(PARTIAL_SUFFIX)})?")
+
+
+class DiskCache:
+    """Once full, it keeps what it has of this dataset.
+
+    An epoch reads everything once in a new order, so evicting the least recently used would throw out entries just
+    before their turn. Only other datasets' entries make room, and only those unused since this one was opened.
+    """
+
+    def __init__(self, folder: str, capacity: int, manifest: Manifest) -> None:
+        self._folder, self._capacity = folder, capacity
+        self._prefix = xxhash.xxh3_64_hexdigest("".join(file.checksum for file in manifest.files.values()).encode())
+        self._has_warned = False
+        try:
+            with self._locked() as ledger:
+                self._evictable = self._take_stock(ledger)
+                self._opened_ns = os.fstat(ledger).st_mtime_ns  # Files' times come from a clock that lags ours.
+        except OSError as error:
+            raise UsageError(f"Cannot use {folder} as cache_dir: {error}.") from None
+
+    def get(self, checksum: int, size: int) -> bytes | None:
+        """The caller checks what it gets."""
+        try:
+            data = storage.read(self._path(checksum), 0, size + 1)
+        except OSError:
+            return None
+        with contextlib.suppress(OSError):
+            os.utime(self._path(checksum))
+        return data
+
+    def put(self, checksum: int, data: pa.Buffer) -> None:
+        path = self._path(checksum)
+        try:
+            with self._locked() as ledger:
+                used = _read(ledger) - _remove(path)  # A damaged copy, or another process's of a moment ago.
+                while used + data.size > self._capacity and self._evictable:
+                    found = storage.stat(self._evictable.pop().url)
+                    if found and found.mtime_ns < self._opened_ns:
+                        used -= _remove(found.url)
+                fits = used + data.size <= self._capacity
+                _write(ledger, used + data.size * fits)  # First, so that a crash errs on the side of the cap.
+                if fits:
+                    storage.write(path, data)
+        except OSError as error:
+            if not self._has_warned:
+                self._has_warned = True
+                warnings.warn(f"Cannot add to the cache in {self._folder}: {error}. Reading goes on.", stacklevel=1)
+
+    def _path(self, checksum: int) -> str:
+        return storage.join(self._folder, f"{self._prefix}-{checksum:016x}.batch")
+
+    def _take_stock(self, ledger: int) -> list[FileInfo]:
+        """Corrects the ledger, comes down to the cap, and lists other datasets' entries, the oldest last."""
+        entries = []
+        for file in storage.walk(self._folder, depth=1):
+            if _OURS.fullmatch(storage.name(file.url)):
+                if file.url.endswith(PARTIAL_SUFFIX):  # Writers hold the lock, so this one's has died.
+                    storage.remove(file.url)
+                else:
+                    entries.append(file)
+        entries.sort(key=lambda file: (self._is_own(file), file.mtime_ns), reverse=True)
+        used = _LEDGER_BYTES + sum(file.size for file in entries)
+        while used > self._capacity and entries:
+            used -= _remove(entries.pop().url)
+        _write(ledger, used)
+        return [file for file in entries if not self._is_own(file)]
+
+    def _is_own(self, file: FileInfo) -> bool:
+        return storage.name(file.url).startswith(self._prefix)
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[int]:
+        os.makedirs(self._folder, exist_ok=True)
+        ledger = os.open(storage.join(self._folder, _LEDGER), os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            fcntl.flock(ledger, fcntl.LOCK_EX)
+            yield ledger
+        finally:
+            fcntl.flock(ledger, fcntl.LOCK_UN)  # Closing would not do it if a forked child holds a copy.
+            os.close(ledger)
+
+
+def _read(ledger: int) -> int:
+    return int.from_bytes(os.pread(ledger, _LEDGER_BYTES, 0), "little")
+
+
+def _write(ledger: int, used: int) -> None:
+    os.pwrite(ledger, max(used, _LEDGER_BYTES).to_bytes(_LEDGER_BYTES, "little"), 0)
+
+
+def _remove(path: str) -> int:
+    """Gives the bytes freed."""
+    found = storage.stat(path)
+    storage.remove(path)
+    return found.size if found else 0

@@ -1,0 +1,74 @@
+"""What `inspect` prints, and what a build prints when it ends."""
+
+import statistics
+from typing import Any
+
+from prebatch import storage
+from prebatch.format.manifest import Manifest, Split
+
+
+def as_json(manifest: Manifest) -> dict[str, Any]:
+    """The manifest, with sizes in place of its long lists of files."""
+    described = {key: value for key, value in manifest.to_json().items() if key != "files"}
+    for name, split in manifest.splits.items():
+        described["splits"][name] |= {"shards": len(split.shards), "bytes": manifest.shard_bytes(split)}
+    return {**described, "bytes": manifest.total_bytes}
+
+
+def as_text(root: str, manifest: Manifest, *, columns: bool) -> str:
+    table = [["split", "read", "examples", "filtered", "quarantined", "shards", "size"]]
+    notes: list[str] = []
+    for name, split in manifest.splits.items():
+        counts = split.read, split.examples, sum(split.filtered.values()), split.quarantined, len(split.shards)
+        table.append([name, *(f"{count:,}" for count in counts), size_text(manifest.shard_bytes(split))])
+        notes += (f"{name}: {note}" for note in _notes(split, columns))
+    for name, counts_of in manifest.provenance.get("lists", {}).items():
+        notes.append(f"{name} list: {counts_of['matched']:,} keys matched, {counts_of['unmatched']:,} unmatched")
+    notes += (f"{name}: {storage.join(root, path)}" for name, path in manifest.artifacts.items())
+
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    lines = [
+        "  ".join(
+            [row[0].ljust(widths[0]), *(cell.rjust(width) for cell, width in zip(row[1:], widths[1:], strict=True))]
+        )
+        for row in table
+    ]
+    classes = f", {len(manifest.classes):,} classes" if manifest.classes else ""
+    return "\n".join(map(printable, [f"{root} (fingerprint {manifest.fingerprint[:12]}{classes})", *lines, *notes]))
+
+
+def size_text(size: float) -> str:
+    for unit in ("B", "kB", "MB", "GB", "TB"):
+        if size < 999.95 or unit == "TB":
+            break
+        size /= 1000
+    return f"{size:,.0f} B" if unit == "B" else f"{size:,.1f} {unit}"
+
+
+def printable(text: str) -> str:
+    """Names come from users' files, and must not send control codes to a terminal."""
+    return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
+
+
+def _notes(split: Split, columns: bool) -> list[str]:
+    notes, labels = [], split.labels
+    if columns:
+        notes.append("; ".join(f"{name} {column}" for name, column in split.columns.items()))
+    if split.filtered:
+        notes.append("filtered " + ", ".join(f"{count:,} {reason}" for reason, count in split.filtered.items()))
+    if "pseudo" in labels:
+        notes.append(
+            f"kept {labels['pseudo']:,} model-labelled rows and {split.examples - labels['pseudo']:,} true labels"
+        )
+    if labels.get("scored"):
+        accuracy = f"teacher's accuracy {labels['correct'] / labels['scored']:.1%} on {labels['scored']:,} known labels"
+        if labels["kept_scored"] not in (0, labels["scored"]):
+            accuracy += f", {labels['kept_correct'] / labels['kept_scored']:.1%} on the {labels['kept_scored']:,} kept"
+        notes.append(accuracy)
+    if labels.get("unlabelled"):
+        notes.append(f"{labels['unlabelled']:,} rows have no label (-1)")
+    if (counts := labels.get("class_counts")) and (columns or split.training):
+        notes.append(
+            f"rows per class: least {min(counts):,}, median {statistics.median_low(counts):,}, most {max(counts):,}"
+        )
+    return notes

@@ -1,0 +1,110 @@
+"""The same build on a real Flink cluster, with separate Python worker processes."""
+
+import pathlib
+import shutil
+import socket
+
+import numpy as np
+import pytest
+
+import prebatch
+from beam_jobs import build as building
+from prebatch import storage
+from runner_configs import flink_server
+from tests import photos, stores
+from tests.builds import build, stored_bytes
+from tests.photos import SMALL, WNIDS
+
+JARS = pathlib.Path(__file__).parents[2] / ".cache" / "flink"
+
+pytestmark = pytest.mark.skipif(
+    not (shutil.which("java") and any(JARS.glob("*.jar"))), reason="needs Java and `make flink-jars`"
+)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+@pytest.fixture(scope="module")
+def bucket(tmp_path_factory):
+    with stores.serve("s3", tmp_path_factory.mktemp("store")) as store:
+        yield store
+
+
+@pytest.fixture(scope="module")
+def on_flink(bucket, tmp_path_factory):
+    """After `bucket`, since the workers inherit the store's address."""
+    job_port, pool_port = free_port(), free_port()
+    flags = [f"--job_endpoint=localhost:{job_port}", f"--environment_config=localhost:{pool_port}"]
+
+    def run(recipe, input, output, **keys):
+        return building.build(recipe, str(input), str(output), keys, runner_config="flink", beam_flags=flags).manifest
+
+    with (
+        open(tmp_path_factory.mktemp("flink") / "log", "w") as log,
+        flink_server.running(str(JARS), job_port, pool_port, log),
+    ):
+        yield run
+
+
+def shards(output, manifest):
+    paths = (path for path in manifest.files if path.endswith((".arrow", ".index")))
+    return {storage.name(path): storage.read(storage.join(str(output), path)) for path in paths}
+
+
+def is_even(example):
+    return int(example["key"].split("_")[-1][:-5]) % 2 == 0
+
+
+def test_images_with_a_filter_and_pseudo_labels(tmp_path, on_flink):
+    images = photos.training_images(per_class=150)
+    table = "".join(f"{name},{i % 3},0.{i % 97:02d}\n" for files in images.values() for i, name in enumerate(files))
+    photos.write(tmp_path, {"table.csv": "key,label,confidence\n" + table, "labelled": "\n".join(images[WNIDS[1]])})
+    input = photos.official(tmp_path / "raw", images)
+    keys = {
+        **SMALL,
+        "filters": [f"{__file__}:is_even"],
+        "labelled": str(tmp_path / "labelled"),
+        "pseudo_labels": {"table": str(tmp_path / "table.csv"), "min_confidence": 0.2, "max_per_class": 30},
+        "stored_batch": 8,
+        "shard_bytes": 10_000,
+    }
+    local, flink = (
+        build("imagenet", input, tmp_path / "local", **keys),
+        on_flink("imagenet", input, tmp_path / "flink", **keys),
+    )
+    assert flink == local
+    assert local.splits["train"].filtered.keys() == {"is_even", "low_confidence", "over_class_cap"}
+    assert stored_bytes(tmp_path / "flink") == stored_bytes(tmp_path / "local")
+
+
+def test_text_with_a_vocabulary_and_every_file_on_the_store(tmp_path, bucket, on_flink):
+    rng = np.random.default_rng(0)
+    for split, count in (("train", 6000), ("dev", 300), ("test", 300)):
+        texts = (" ".join(f"w{word}" for word in rng.zipf(1.5, 8) % 500) for _ in range(count))
+        photos.write(
+            tmp_path / "raw",
+            {f"{split}.tsv": "".join(f"{text}\t{i % 28}\t{split}{i}\n" for i, text in enumerate(texts))},
+        )
+    keys = {"expected": {}, "shard_bytes": 1 << 20, "analysis": {"vocabularies": {"text": {"length": 8}}}}
+    input, output = bucket.upload(tmp_path / "raw"), bucket.new_folder()
+
+    flink = on_flink("goemotions", input, output, **keys)
+    requests = [request for request in bucket.proxy.requests if "heartbeat" not in request.path]
+    local = build("goemotions", tmp_path / "raw", tmp_path / "local", **keys)
+
+    assert shards(output, flink) == shards(tmp_path / "local", local)
+    assert prebatch.open(output).spec["text_ids"].shape == (8,)
+    assert len(requests) < 6600 / 10
+    assert {file.url for file in storage.walk(output)} == {
+        f"{output}/{path}" for path in [*flink.files, "manifest.json"]
+    }
+    prebatch.open(output).verify()
+
+
+def test_a_worker_s_error_reaches_the_user(tmp_path, on_flink):
+    photos.write(tmp_path / "raw", {"a/1.jpg": photos.jpeg(1), "a/2.jpg": b"no image"})
+    with pytest.raises(prebatch.PrebatchError, match=r"^At least 1 record.*a/2\.jpg"):
+        on_flink("image_folder", tmp_path / "raw", tmp_path / "out")

@@ -1,0 +1,69 @@
+"""The same ops under jax.jit."""
+
+import os
+import pathlib
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+
+from tests.ops.test_ops import AUGMENT, TO_VIDEO, make, noise, photos
+
+STATISTICS = {"statistics": {"image": {"mean": [100, 120, 140], "std": [50, 60, 70]}}}
+
+
+def scenes():
+    ids = (noise(60, 24, 24) % 9).astype(np.int16)
+    return photos(60) | {"segmentations": ids, "depth": noise(60, 24, 24).astype(np.float32) / 255}
+
+
+@pytest.mark.parametrize(
+    ("spec", "dialect", "training"),
+    [
+        (f"copy_label|{AUGMENT}|rotate", "s4l", True),
+        ("resize_small(16)|crop(12)|normalize", "s4l", True),
+        ("resize_small(16)|multi_crop(12)|to_gray(0.5)|standardize", "s4l", False),
+        ("crop_inception_preprocess_patches(3, 9)", "s4l", True),
+        ("inception_preprocess(9)", "s4l", False),
+        ("flip_lr|resize(13, randomize_method)|crop(8)|0_to_1", "s4l", True),
+        (f"{TO_VIDEO}|random_resized_crop(12, 18)|delete_small_masks(0.1)|crop_or_pad(15, 15)", "isa", True),
+        (f"{TO_VIDEO}|random_crop(20, 16)|resize_small(12)|transform_depth('log_plus')", "isa", True),
+        (f"{TO_VIDEO}|subtract_one_from_segmentations|sparse_to_dense_annotation(4)", "isa", False),
+    ],
+)
+def test_jit_equals_numpy(spec, dialect, training):
+    batch = {name: value.reshape(2, 30, *value.shape[1:]) for name, value in scenes().items()}
+    settings = {"training": training, "seed": 2**33 + 1, "whole_image": True, "attributes": STATISTICS}
+    online = make(spec, batch, dialect=dialect, **settings)
+    expected, result = online(batch), jax.jit(online.device)(online.host(batch))
+    assert result.keys() == expected.keys()
+    for name, value in expected.items():
+        assert (result[name].shape, result[name].dtype) == (value.shape, jax.dtypes.canonicalize_dtype(value.dtype))
+        # hsvnoise takes the fourth root of small saturations, which magnifies rounding.
+        np.testing.assert_allclose(result[name], value, atol=2e-3 if "hsv" in spec else 1e-4, rtol=0, err_msg=name)
+
+
+def check_sharded():
+    """Runs in a process with two devices."""
+    batch = scenes()
+    for kind in (jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit):
+        sharding = jax.NamedSharding(jax.make_mesh((2,), ("data",), (kind,)), jax.P("data"))
+        for spec, dialect, name in [
+            ("inception_crop|resize(8)|flip_lr|-1_to_1|rotate", "s4l", "image"),
+            (f"{TO_VIDEO}|random_crop(8, 8)|delete_small_masks", "isa", "video"),
+        ]:
+            online = make(spec, batch, dialect=dialect, training=True, whole_image=True)
+            sharded = jax.device_put(batch, sharding)
+            compiled = jax.jit(online).lower(sharded).compile()
+            assert not any(word in compiled.as_text() for word in ("all-gather", "all-reduce", "all-to-all"))
+            result = compiled(sharded)[name]
+            assert len(result.addressable_shards[0].data) == 30
+            np.testing.assert_allclose(result, online(batch)[name], atol=1e-4)
+
+
+def test_sharded_batches_stay_sharded_without_communication():
+    environment = os.environ | {"XLA_FLAGS": "--xla_force_host_platform_device_count=2"}
+    script = "from tests.ops.test_ops_jax import check_sharded; check_sharded()"
+    subprocess.run([sys.executable, "-c", script], env=environment, cwd=pathlib.Path(__file__).parents[2], check=True)
