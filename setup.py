@@ -26,21 +26,27 @@ BUILD = [
 HUB = ["huggingface-hub", "keras>=3.15,<3.16", "keras-hub", "safetensors"]  # keras-hub does not import with Keras 3.16.
 DEVELOPMENT = [
     "build",
+    "datasets",
+    "duckdb",
     "flask",
     "flask-cors",
     "gcp-storage-emulator",
+    "grain",
     "hypothesis",
     "jax",
     "moto[s3]",
     "mypy",
+    "polars",
     "psutil",
     "pytest",
     "pytest-xdist",
     "ruff",
+    "scikit-learn",
     "tensorflow-datasets",
     "tensorflow-text",
     "types-PyYAML",
     "types-tqdm",
+    "webdataset",
 ]
 
 setup(
