@@ -5,6 +5,7 @@ import posixpath
 from collections.abc import Iterator
 
 import numpy as np
+from transforms.rows import from_table, to_examples
 
 from beam_jobs.formats.tables import Table
 from beam_jobs.source import Example, Record, Rows
@@ -12,7 +13,6 @@ from prebatch import storage
 from prebatch.errors import BadRecordError
 from prebatch.storage import FileInfo
 from transforms import images
-from transforms.rows import from_table, to_examples
 
 _UNIT_BYTES = 64 << 20
 # Every unit parses the table up to its own rows, so their number is bounded.

@@ -1,6 +1,5 @@
 """Encodes the columns that a recipe's `codecs` names. `prebatch.format.codecs` decodes them."""
 
-import contextlib
 import dataclasses
 from collections.abc import Mapping
 from typing import Any, Protocol
@@ -12,7 +11,6 @@ import simplejpeg
 from prebatch.errors import BadRecordError, UsageError, unknown
 from prebatch.format import codecs
 from prebatch.format.columns import ANY_LENGTH, Column
-from transforms import images
 
 _MAX_JPEG_SIDE = 65_500
 
@@ -51,31 +49,31 @@ class Jpeg:
 
 
 @dataclasses.dataclass(frozen=True)
-class Zstd:
-    level: int = 3
+class _Compressor:
+    name: ClassVar[str]
+    highest_level: ClassVar[int]
+    level: int
 
     def __post_init__(self) -> None:
-        _check_range("zstd level", self.level, 1, 22)
+        _check_range(f"{self.name} level", self.level, 1, self.highest_level)
 
     def column(self, plain: Column) -> Column:
-        return dataclasses.replace(plain, codec="zstd")
+        return dataclasses.replace(plain, codec=self.name)
 
     def encode(self, value: Any) -> bytes:
-        return _compress(pa.Codec("zstd", self.level), value)
+        return _compress(pa.Codec(self.name, self.level), value)
 
 
 @dataclasses.dataclass(frozen=True)
-class Lz4:
+class Zstd(_Compressor):
+    name, highest_level = "zstd", 22
+    level: int = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class Lz4(_Compressor):
+    name, highest_level = "lz4", 12
     level: int = 1
-
-    def __post_init__(self) -> None:
-        _check_range("lz4 level", self.level, 1, 12)
-
-    def column(self, plain: Column) -> Column:
-        return dataclasses.replace(plain, codec="lz4")
-
-    def encode(self, value: Any) -> bytes:
-        return _compress(pa.Codec("lz4", self.level), value)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,17 +86,6 @@ class Original:
         return Column("uint8", (ANY_LENGTH, ANY_LENGTH, 3), codecs.ORIGINAL)
 
     def encode(self, value: Any) -> bytes:
-        source = images.source_of(value)
-        # Decoding again is what catches a crop, a flip or an edit in place, all of which keep the source.
-        if source is not None and source[:2] == codecs.JPEG_START:
-            with contextlib.suppress(ValueError):
-                if np.array_equal(codecs.decode_original(source), value):
-                    return bytes(source)
-        if source is None or not np.array_equal(images.decode_rgb(source), value):
-            raise UsageError(
-                "The original codec keeps an image file as it is, but this image was changed after decoding, or "
-                'came from no image file. Set preprocess to "" and crop and resize in online; or use the jpeg codec.'
-            )
         steps = np.diff(value, axis=0, prepend=np.uint8(0))  # Rows differ little from the one above.
         return codecs.LOSSLESS.pack(codecs.LOSSLESS_TAG, *value.shape[:2]) + Zstd().encode(steps)
 
