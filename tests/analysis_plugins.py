@@ -3,10 +3,10 @@
 import json
 
 import numpy as np
-from transforms.rows import Ragged
 
 from beam_jobs.source import Plan, Record, Source, Unit
 from prebatch import storage
+from transforms.rows import Ragged
 
 WORDS = ["the", "The", "cat", "ÉTÉ", "été", "a", "b,", "猫", *(f"w{number}" for number in range(30))]
 CLASSES = ["a", "b", "c", "never"]

@@ -1,12 +1,10 @@
 """Writes a one-shard dataset from examples, with codecs."""
 
-from transforms.encoders import encoder
-
 from prebatch import storage
 from prebatch.format import manifest
 from prebatch.format.columns import spec_of
-from prebatch.writer import shards
-from transforms import rows
+from prebatch.writer import rows, shards
+from transforms.encoders import encoder
 
 
 def write_coded(root, examples, codecs, stored_batch=4, encoders=None):

@@ -6,10 +6,10 @@ import io
 import numpy as np
 import tensorflow as tf
 from PIL import Image
-from transforms.rows import Ragged
 
 from beam_jobs.source import Filtered, Rows
 from prebatch.errors import BadRecordError
+from transforms.rows import Ragged
 
 
 def feature(value):

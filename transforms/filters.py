@@ -1,7 +1,7 @@
 """Built-in tests of whether to keep an example."""
 
 from prebatch.errors import UsageError
-from transforms.rows import Example
+from prebatch.writer.rows import Example
 
 
 def has_empty_mask(example: Example) -> bool:

@@ -9,7 +9,7 @@ from beam_jobs.steps.job import Job
 from beam_jobs.steps.ledgers import Census
 from prebatch.errors import InputError, UsageError, unknown
 from prebatch.format.manifest import Manifest
-from transforms import rows
+from prebatch.writer import rows
 
 _USUAL_SPLITS = {"train", "validation", "test"}
 

@@ -16,7 +16,7 @@ from beam_jobs.steps.prepare import Dropped
 from prebatch import storage
 from prebatch.errors import PrebatchError
 from prebatch.format.columns import Spec, spec_from_json, spec_to_json
-from transforms import rows
+from prebatch.writer import rows
 
 _CHECKSUM_BYTES = 8
 

@@ -19,7 +19,8 @@ from prebatch import threads
 from prebatch.errors import BadRecordError, InputError, PrebatchError
 from prebatch.format.columns import DEFAULT_ROLES
 from prebatch.reader.dataset import ops_for_split
-from transforms import encoders, filters, rows
+from prebatch.writer import rows
+from transforms import encoders, filters
 from transforms.preprocess import Preprocess
 
 Item = Record | Rows

@@ -1,8 +1,8 @@
-"""Encodes the columns that a recipe's `codecs` names. `prebatch.format.codecs` decodes them."""
+"""Encodes the columns that `codecs` names. `prebatch.format.codecs` decodes them."""
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -78,7 +78,7 @@ class Lz4(_Compressor):
 
 @dataclasses.dataclass(frozen=True)
 class Original:
-    """Keeps a photo at its own size: the file's bytes where the reader decodes them alike, or else its pixels."""
+    """Keeps a photo at its own size, without loss."""
 
     def column(self, plain: Column) -> Column:
         if plain.dtype != "uint8" or plain.shape[2:] != (3,):
@@ -90,10 +90,10 @@ class Original:
         return codecs.LOSSLESS.pack(codecs.LOSSLESS_TAG, *value.shape[:2]) + Zstd().encode(steps)
 
 
-_ENCODERS: dict[str, Any] = {codecs.JPEG: Jpeg, "zstd": Zstd, "lz4": Lz4, codecs.ORIGINAL: Original}
+ENCODERS: dict[str, Any] = {codecs.JPEG: Jpeg, "zstd": Zstd, "lz4": Lz4, codecs.ORIGINAL: Original}
 
 
-def encoder(setting: str | Mapping[str, Any]) -> Encoder:
+def encoder(setting: str | Mapping[str, Any], kinds: Mapping[str, Any] = ENCODERS) -> Encoder:
     """Reads one entry of a recipe's `codecs`: a name, or a map of `name` and that codec's options."""
     options = dict(setting) if isinstance(setting, Mapping) else {"name": setting}
     name = options.pop("name", None)
@@ -101,9 +101,9 @@ def encoder(setting: str | Mapping[str, Any]) -> Encoder:
         raise UsageError(
             f"A codec is a name such as jpeg, or a map such as {{name: jpeg, quality: 90}}: not {setting!r}."
         )
-    kind = _ENCODERS.get(name.lower())
+    kind = kinds.get(name.lower())
     if kind is None:
-        raise unknown("codec", name, _ENCODERS)
+        raise unknown("codec", name, kinds)
     known = [field.name for field in dataclasses.fields(kind)]
     for option in options:
         if option not in known:
@@ -124,7 +124,7 @@ def _compress(codec: pa.Codec, value: Any) -> bytes:
 
 
 def _numbers(value: Any) -> np.ndarray:
-    """With the type that `transforms.rows` gives the column, and in this machine's byte order."""
+    """With the type that `rows` gives the column, and in this machine's byte order."""
     value = np.asarray(value.values) if hasattr(value, "values") else value  # `rows.Ragged`.
     array = np.asarray(value)
     is_python_float = array.dtype == np.float64 and not isinstance(value, np.ndarray | np.generic)

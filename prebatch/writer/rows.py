@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from transforms.encoders import Encoder
 
 from prebatch.errors import InputError, unknown
 from prebatch.format.columns import ANY_LENGTH, BYTES, STRING, Column, Spec, arrow_schema, spec_of
+from prebatch.writer.encoders import Encoder
 
 Example = dict[str, Any]
 

@@ -14,15 +14,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from PIL import Image
-from transforms.encoders import encoder
-from transforms.rows import Ragged
 
 import prebatch
 from prebatch import Column, storage
 from prebatch.format import codecs, manifest
 from tests.builds import build
 from tests.coded import write_coded
+from transforms.encoders import encoder
 from transforms.images import decode_rgb
+from transforms.rows import Ragged
 
 
 def photo(seed, height=80, width=96):

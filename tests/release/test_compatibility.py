@@ -5,13 +5,13 @@ import pathlib
 
 import numpy as np
 from PIL import Image
-from transforms.rows import Ragged
 
 import prebatch
 from beam_jobs.source import Plan, Record, Source, Unit
 from tests import photos
 from tests.format.test_order import specified_epoch
 from transforms.images import decode_rgb
+from transforms.rows import Ragged
 
 FIXTURE = pathlib.Path(__file__).parents[1] / "fixtures" / "format-1"
 

@@ -8,7 +8,6 @@ from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 import pydantic
-from transforms.rows import Ragged
 from zlib_ng import zlib_ng
 
 from beam_jobs.formats import example
@@ -19,6 +18,7 @@ from beam_jobs.source import Example
 from prebatch.errors import BadRecordError, unknown
 from prebatch.format.columns import ANY_LENGTH, BYTES, STRING
 from transforms.images import decode_rgb, decode_stored
+from transforms.rows import Ragged
 
 NUMBER_TYPES = (
     "bool",

@@ -5,13 +5,13 @@ import posixpath
 from collections.abc import Iterator
 
 import numpy as np
-from transforms.rows import from_table, to_examples
 
 from beam_jobs.formats.tables import Table
 from beam_jobs.source import Example, Record, Rows
 from prebatch import storage
 from prebatch.errors import BadRecordError
 from prebatch.storage import FileInfo
+from prebatch.writer.rows import from_table, to_examples
 from transforms import images
 
 _UNIT_BYTES = 64 << 20

@@ -1,0 +1,5 @@
+"""Where plug-ins find `Ragged`."""
+
+from prebatch.writer.rows import Ragged
+
+__all__ = ["Ragged"]
