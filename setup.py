@@ -1,11 +1,13 @@
 """Packaging. Dataflow stages this file to install prebatch on its workers."""
 
 import re
+import runpy
 from pathlib import Path
 
 from setuptools import find_packages, setup
 
 HERE = Path(__file__).parent
+KERNELS = runpy.run_path(str(HERE / "prebatch/native/build.py"))["setup_arguments"]()
 READER = (HERE / "reader/requirements.txt").read_text().splitlines()
 BUILD = [
     "apache-beam[gcp]>=2.78,<3",
@@ -56,8 +58,9 @@ setup(
     license="Apache-2.0",
     python_requires=">=3.11",
     packages=find_packages(include=["prebatch*", "transforms*", "beam_jobs*", "runner_configs*"]),
-    package_data={"": ["*.yaml", "built_in/*.yaml", "py.typed", "pom.xml"]},
+    package_data={"": ["*.yaml", "built_in/*.yaml", "py.typed", "pom.xml", "*.c", "*.h"]},
     install_requires=READER + BUILD,
     extras_require={"hub": HUB, "dev": DEVELOPMENT},
     entry_points={"console_scripts": ["prebatch = beam_jobs.cli:run_and_exit"]},
+    **KERNELS,
 )

@@ -1,11 +1,13 @@
 """The reader alone, for training hosts. `prebatch` here is a link to the package that the full install has too."""
 
 import re
+import runpy
 from pathlib import Path
 
 from setuptools import find_packages, setup
 
 HERE = Path(__file__).parent
+KERNELS = runpy.run_path(str(HERE / "prebatch/native/build.py"))["setup_arguments"]()
 
 setup(
     name="prebatch-reader",
@@ -14,8 +16,9 @@ setup(
     license="Apache-2.0",
     python_requires=">=3.11",
     packages=find_packages(include=["prebatch*"]),
-    package_data={"": ["py.typed"]},
+    package_data={"": ["py.typed", "*.c", "*.h"]},
     install_requires=(HERE / "requirements.txt").read_text().splitlines(),
     extras_require={"s3": ["botocore>=1.34"]},  # 36 MB, which most TPU hosts have no use for.
     entry_points={"console_scripts": ["prebatch = prebatch.cli:main"]},
+    **KERNELS,
 )
