@@ -25,11 +25,8 @@ def run_and_exit() -> NoReturn:
 
 
 def _add_commands(commands: cli.Commands) -> None:
-    build = commands.add_parser(
-        "build",
-        help="build a dataset from raw files",
-        epilog="Flags after `--` go to Beam, as in: -- --direct_num_workers=4",
-    )
+    build = commands.add_parser("build", help="build a dataset from raw files")
+    cli.take_beam_flags(build)
     build.add_argument("recipe", metavar="RECIPE", help="a name from `prebatch recipes`, or a YAML file")
     build.add_argument("--input", required=True, metavar="PATH", help="a folder, archive, file, glob or URL")
     build.add_argument("--output", required=True, metavar="DIR", help="the dataset's folder or URL")

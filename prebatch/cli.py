@@ -18,7 +18,26 @@ from prebatch.report import summary
 Commands = Any  # What `add_subparsers` returns has no public type.
 
 
+class _Once(argparse.Action):
+    """Stores a flag's value. argparse's own action would let a second value replace the first without a word."""
+
+    def __call__(
+        self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, value: Any, flag: str | None = None
+    ) -> None:
+        first = vars(namespace).setdefault("_first_values", {}).setdefault(self.dest, value)
+        if first != value:
+            parser.error(f"{flag} was given twice, as {first!r} and {value!r}. Give it once")
+        setattr(namespace, self.dest, value)
+
+
 class _Parser(argparse.ArgumentParser):
+    """Also the parser of every command, whoever adds it."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        for action in (None, "store"):
+            self.register("action", action, _Once)
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"error: {message}. See `{self.prog} --help`.\n")
 
@@ -32,8 +51,11 @@ def main(argv: Sequence[str] | None = None, add_commands: Callable[[Commands], N
     _add_reader_commands(commands)
 
     words = list(sys.argv[1:] if argv is None else argv)
-    cut = words.index("--") if "--" in words and words[:1] == ["build"] else len(words)
-    arguments = parser.parse_args(words[:cut] or ["--help"], argparse.Namespace(beam_flags=words[cut + 1 :]))
+    command = commands.choices.get(words[0]) if words else None
+    runs_beam = command is not None and command.get_default("beam_flags") is not None
+    cut = words.index("--") if runs_beam and "--" in words else len(words)
+    arguments = parser.parse_args(words[:cut] or ["--help"])
+    arguments.beam_flags = words[cut + 1 :]
     try:
         arguments.run(arguments)
         sys.stdout.flush()
@@ -49,6 +71,12 @@ def main(argv: Sequence[str] | None = None, add_commands: Callable[[Commands], N
         print(f"error: {summary.printable(describe(error))}{hint}", file=sys.stderr)
         return 1
     return 0
+
+
+def take_beam_flags(command: argparse.ArgumentParser) -> None:
+    """Declares that the words after `--` reach this command as `arguments.beam_flags`."""
+    command.set_defaults(beam_flags=[])
+    command.epilog = "Flags after `--` go to Beam, as in: -- --direct_num_workers=4"
 
 
 def print_summary(root: str, manifest: Manifest, *, columns: bool) -> None:
