@@ -1,8 +1,10 @@
 """Decodes images by their bytes, whatever the file is called."""
 
 import io
+import re
 import struct
 import warnings
+from collections.abc import Callable
 
 import numpy as np
 import simplejpeg
@@ -10,54 +12,87 @@ from PIL import Image, UnidentifiedImageError
 
 from prebatch.errors import BadRecordError
 from prebatch.format.codecs import JPEG_START
+from transforms import image_depths, image_metadata
+from transforms.image_metadata import UPRIGHT
 
 # 150 megapixels, above any camera's ordinary output; ImageNet's largest photo has about 60.
 MAX_PIXELS = 150_000_000
 MAX_FILE_BYTES = 512 << 20
 TOO_LARGE = f"the file is over {MAX_FILE_BYTES >> 20} MB"
+MARK_BYTES = 32  # What `is_image` needs of a file's start.
 
 _JPEG_END = b"\xff\xd9"
-_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM")
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF", "JPEG2000")
+_TIFF = re.compile(rb"II[*+]\0|MM\0[*+]")
+_MARKS = re.compile(
+    rb"\xff\xd8\xff|\x89PNG\r\n\x1a\n|GIF8[79]a|RIFF....WEBP|....ftyp(avi[fs]|m[is]f1.*avif)|\0\0\0\x0cjP  "
+    rb"|BM.{8}...\0[\x0c\x28\x38\x6c\x7c]\0\0\0|" + _TIFF.pattern,
+    re.DOTALL,
+)
+_NOT_READ = {
+    "HEIC": re.compile(rb"....ftyp(he[iv][cxms]|m[is]f1)", re.DOTALL),
+    "JPEG XL": re.compile(rb"\xff\x0a|\0\0\0\x0cJXL "),
+    "OpenEXR": re.compile(rb"v/1\x01"),
+}
 # libjpeg's warnings that leave the pixels intact.
-_HARMLESS = ("extraneous bytes", "unknown JFIF revision", "Unknown Adobe color transform", "Invalid SOS")
+_HARMLESS = ("extraneous bytes", "unknown JFIF revision", "Unknown Adobe color transform", "Invalid SOS", "bad ICC")
+_DAMAGE = (OSError, ValueError, SyntaxError, EOFError, RuntimeError, TypeError, struct.error)
 
-warnings.filterwarnings("ignore", module=r"PIL\.")  # Damaged EXIF and the like: we use no metadata.
+warnings.filterwarnings("ignore", module=r"PIL\.")  # Damaged EXIF and the like, which leave the pixels intact.
 
 
 class _Decoded:
     """Stands as the `base` of a plain array, so that the file's bytes travel with its pixels."""
 
-    def __init__(self, pixels: np.ndarray, source: bytes | memoryview) -> None:
+    def __init__(self, pixels: np.ndarray, source: bytes | memoryview, upright: bool) -> None:
         self.__array_interface__ = pixels.__array_interface__
         self.pixels = pixels
         self.source = source
+        self.upright = upright
 
 
-def decode_rgb(data: bytes | memoryview) -> np.ndarray:
-    """uint8 [H,W,3], as TensorFlow's accurate decode gives it: alpha is dropped, EXIF rotation ignored."""
-    return np.asarray(_Decoded(_decode_rgb(data), data))
+def decode_rgb(data: bytes | memoryview, *, upright: bool = False) -> np.ndarray:
+    """uint8 [H,W,3], as TensorFlow's accurate decode gives it: alpha is dropped.
+
+    With `upright` the picture is turned as its orientation tag says.
+    """
+    if data[:2] != JPEG_START:
+        pixels = _decode(data, image_depths.to_rgb, upright)
+    elif upright:
+        pixels = image_metadata.turned(_decode_jpeg(data), image_metadata.of_jpeg(data))
+    else:
+        pixels = _decode_jpeg(data)
+    return np.asarray(_Decoded(pixels, data, upright))
+
+
+def decode_stored(data: bytes | memoryview, *, upright: bool = False) -> np.ndarray:
+    """The values as the file stores them, [H,W] or [H,W,C], 8 or 16 bits: for masks and depth."""
+    if data[:8] == image_metadata.PNG_START and data[24:26] in (b"\x10\x02", b"\x10\x04", b"\x10\x06"):
+        return _decode(data, lambda _: _deep_colour(data), upright)
+    return _decode(data, np.asarray, upright)
+
+
+def is_image(start: bytes) -> bool:
+    """Whether the first `MARK_BYTES` of some bytes are those of an image file."""
+    return _MARKS.match(start) is not None
 
 
 def source_of(pixels: np.ndarray) -> bytes | memoryview | None:
     """The file from which `decode_rgb` made this array, or the array that this is a view of."""
+    return origin.source if (origin := _origin(pixels)) else None
+
+
+def is_as_decoded(pixels: np.ndarray) -> bool:
+    """Whether `decode_rgb` made this array, and nothing has cropped, flipped or edited it since."""
+    origin = _origin(pixels)
+    return origin is not None and np.array_equal(decode_rgb(origin.source, upright=origin.upright), pixels)
+
+
+def _origin(pixels: np.ndarray) -> _Decoded | None:
     owner: object = pixels
     while isinstance(owner, np.ndarray):
         owner = owner.base
-    return owner.source if isinstance(owner, _Decoded) else None
-
-
-def _decode_rgb(data: bytes | memoryview) -> np.ndarray:
-    if data[:2] == JPEG_START:
-        return _decode_jpeg(data)
-    image = _load(data)
-    if image.mode.startswith("I"):  # Pillow would clip 16-bit grey to white.
-        return np.repeat((np.asarray(image) >> 8).astype(np.uint8)[..., None], 3, axis=2)
-    return np.asarray(image.convert("RGB"))
-
-
-def decode_stored(data: bytes | memoryview) -> np.ndarray:
-    """The values as the file stores them, [H,W] or [H,W,C], 8 or 16 bits: for masks and depth."""
-    return np.asarray(_load(data))
+    return owner if isinstance(owner, _Decoded) else None
 
 
 def _decode_jpeg(data: bytes | memoryview) -> np.ndarray:
@@ -73,7 +108,7 @@ def _decode_jpeg(data: bytes | memoryview) -> np.ndarray:
         if "subsampling" not in message and not any(harmless in message for harmless in _HARMLESS):
             raise BadRecordError(f"damaged JPEG: {message}") from None
         return _decode_odd_jpeg(bytes(data))
-    return np.asarray(_load(data).convert("RGB"))
+    return _decode(data, image_depths.to_rgb)
 
 
 def _decode_odd_jpeg(data: bytes) -> np.ndarray:
@@ -82,24 +117,64 @@ def _decode_odd_jpeg(data: bytes) -> np.ndarray:
     A whole image ignores bytes put before its end marker; a cut one decodes them as pixels.
     """
     body, marker, rest = data.rpartition(_JPEG_END)
-    pixels = np.asarray(_load(data).convert("RGB"))
-    if marker and (pixels != np.asarray(_load(body + bytes(range(1, 255)) + marker + rest).convert("RGB"))).any():
+    pixels = _decode(data, image_depths.to_rgb)
+    if marker and (pixels != _decode(body + bytes(range(1, 255)) + marker + rest, image_depths.to_rgb)).any():
         raise BadRecordError("damaged JPEG: premature end of data")
     return pixels
 
 
-def _load(data: bytes | memoryview) -> Image.Image:
+def _decode(
+    data: bytes | memoryview, to_array: Callable[[Image.Image], np.ndarray], upright: bool = False
+) -> np.ndarray:
+    try:
+        pixels, orientation, is_turned = _load(data, to_array)
+    except BadRecordError:
+        if not (bare := image_metadata.stripped(data)):
+            raise
+        pixels, orientation, is_turned = _load(bare[0], to_array)[0], bare[1], False
+    if upright == is_turned:
+        return pixels
+    return image_metadata.turned(pixels, orientation if upright else image_metadata.opposite(orientation))
+
+
+def _load(data: bytes | memoryview, to_array: Callable[[Image.Image], np.ndarray]) -> tuple[np.ndarray, int, bool]:
+    """The pixels, the orientation, and whether they are already turned: Pillow turns a TIFF as it loads it."""
     if not len(data):
         raise BadRecordError("the image is empty (0 bytes)")
     try:
         image = Image.open(io.BytesIO(data), formats=_FORMATS)
         _check_size(image.height, image.width)
+        is_turned = image.format == "TIFF"
+        orientation = image_metadata.of_image(image) if is_turned else UPRIGHT
         image.load()
+        return to_array(image), orientation if is_turned else image_metadata.of_image(image), is_turned
+    except BadRecordError:
+        raise
     except UnidentifiedImageError:
-        raise BadRecordError(f"not an image: it starts with {bytes(data[:8])!r}") from None
-    except (OSError, ValueError, SyntaxError, EOFError, struct.error, Image.DecompressionBombError) as error:
+        raise BadRecordError(_why_unread(data)) from None
+    except (*_DAMAGE, Image.DecompressionBombError) as error:
         raise BadRecordError(f"damaged image: {error}") from None
-    return image
+
+
+def _why_unread(data: bytes | memoryview) -> str:
+    start = bytes(data[:MARK_BYTES])
+    if _TIFF.match(start) and (samples := image_depths.describe_tiff(data)):
+        return samples
+    if is_image(start):
+        return "damaged image: its header cannot be read"
+    if name := next((name for name, mark in _NOT_READ.items() if mark.match(start)), None):
+        return f"{name} images are not read. Convert it to JPEG, PNG or AVIF"
+    return f"not an image: it starts with {start[:8]!r}"
+
+
+def _deep_colour(png: bytes | memoryview) -> np.ndarray:
+    """Pillow keeps only the high byte of 16-bit colour, which would ruin optical flow and normals."""
+    import cv2
+
+    pixels = cv2.imdecode(np.frombuffer(png, np.uint8), cv2.IMREAD_UNCHANGED)
+    if pixels is None:
+        raise BadRecordError("damaged image: its 16-bit colours cannot be read")
+    return pixels[..., [2, 1, 0, 3][: 3 if png[25] == 2 else 4]]
 
 
 def _check_size(height: int, width: int) -> None:

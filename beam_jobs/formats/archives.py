@@ -11,12 +11,12 @@ from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
 
 from beam_jobs import inputs
-from beam_jobs.formats.compression import open_stream
+from beam_jobs.formats import compression
 from prebatch import storage
 from prebatch.errors import InputError
 
 _BLOCK = tarfile.BLOCKSIZE
-_TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz")
+_TAR_SUFFIXES = (".tar", ".tgz", ".tbz", ".tbz2", ".txz", ".tzst")
 _MAX_TAR_HEADER_BYTES = 1 << 20  # Of a long name or a set of PAX attributes.
 _MAX_TAR_MEMBER_BYTES = 1 << 42
 _MAX_TAR_PADDING_BYTES = 4 << 20
@@ -38,7 +38,7 @@ class Member(NamedTuple):
 
 
 def is_tar(name: str) -> bool:
-    return name.lower().endswith(_TAR_SUFFIXES)
+    return compression.without_suffix(name).lower().endswith(_TAR_SUFFIXES)
 
 
 def is_zip(name: str) -> bool:
@@ -65,13 +65,27 @@ def entries(url: str) -> Iterator[tuple[str, IO[bytes]]]:
 
 def open_seekable(url: str) -> IO[bytes]:
     """A tar's bytes. Where it is compressed, seeking works forwards only."""
-    if not is_compressed(url):
-        return storage.open_read(url)
-    return _ForwardSeeker(open_stream(url, "gzip"))  # type: ignore[return-value]
+    file = storage.open_read(url)
+    try:
+        kind = compression.detect(url, file.read(_BLOCK), starts_with_header)
+        file.seek(0)
+    except BaseException:
+        file.close()
+        raise
+    return file if kind == "none" else _ForwardSeeker(compression.Stream(file, url, kind))  # type: ignore[return-value]
 
 
 def is_compressed(url: str) -> bool:
-    return storage.read(url, 0, 3) == b"\x1f\x8b\x08"
+    return not is_zip(url) and compression.detect(url, storage.read(url, 0, _BLOCK), starts_with_header) != "none"
+
+
+def starts_with_header(head: bytes) -> bool:
+    """Whether these are the first bytes of a plain tar."""
+    try:
+        tarfile.TarInfo.frombuf(head[:_BLOCK], "utf-8", "replace")
+    except tarfile.HeaderError:
+        return False
+    return True
 
 
 def tar_members(stream: IO[bytes], label: str) -> Iterator[Member]:

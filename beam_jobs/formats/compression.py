@@ -1,37 +1,46 @@
-"""Reads a plain, GZIP or ZLIB file as one stream. The bytes tell which, whatever the extension."""
+"""Reads a plain or compressed file as one stream. The bytes tell which, whatever the extension."""
 
+import bz2
 import io
+import lzma
+import re
 from collections.abc import Callable
 from typing import Annotated, Any, BinaryIO, Literal
 
 import pydantic
+import zstandard
 from zlib_ng import zlib_ng
 
 from prebatch import storage
 from prebatch.errors import InputError
 
-Kind = Literal["auto", "none", "gzip", "zlib"]
+Kind = Literal["auto", "none", "gzip", "zlib", "bzip2", "xz", "zstd"]
+
+SUFFIXES: dict[str, Kind] = {".gz": "gzip", ".bz2": "bzip2", ".xz": "xz", ".zst": "zstd", ".zstd": "zstd"}
 
 
 def _spelling(value: Any) -> Any:
-    """Takes TensorFlow's spellings too: "GZIP", "ZLIB", and an empty value for none."""
-    return str(value or "none").lower()
+    """Takes extensions, and TensorFlow's spellings: "GZIP", "ZLIB", and an empty value for none."""
+    name = str(value or "none").lower()
+    return SUFFIXES.get(f".{name}", name)
 
 
 # The type of a source's `compression` key.
 Compression = Annotated[Kind, pydantic.BeforeValidator(_spelling)]
 
-_HEAD_BYTES = 4096
+HEAD_BYTES = 4096
 _CHUNK_BYTES = 256 << 10
-_INPUT_BYTES = 128 << 10  # Small, because what is left of it is copied at the end of each GZIP member.
-_GZIP_START = b"\x1f\x8b\x08"
-_WINDOW_BITS = {"gzip": 31, "zlib": 15}
-_UNSUPPORTED = {
-    b"\x28\xb5\x2f\xfd": "Zstandard",
-    b"\xfd7zXZ\x00": "XZ",
-    b"BZh91AY&SY": "bzip2",
-    b"PK\x03\x04": "ZIP",
+_INPUT_BYTES = 128 << 10  # Small, because what is left of it is copied after each step.
+_MARKS: dict[Kind, re.Pattern[bytes]] = {
+    "gzip": re.compile(b"\x1f\x8b\x08"),
+    "bzip2": re.compile(b"BZh[1-9](1AY&SY|\x17rE8P\x90)"),
+    "xz": re.compile(b"\xfd7zXZ\x00"),
+    "zstd": re.compile(b"\\(\xb5/\xfd|[P-_]\\*M\x18"),  # Parallel writers start with a frame that is to be skipped.
 }
+_LONGEST_MARK = 10
+_FIRST_BYTES: dict[Kind, bytes] = {"gzip": b"\x1f\x8b", "bzip2": b"BZh", "xz": b"\xfd7zXZ", "zstd": b"(\xb5/"}
+_UNSUPPORTED = {b"PK\x03\x04": "ZIP", b"7z\xbc\xaf'\x1c": "7-Zip", b'\x04"M\x18': "LZ4", b"Rar!\x1a\x07": "RAR"}
+_MAX_WINDOW_BYTES = 2 << 30  # What `zstd --long=31` asks for.
 
 
 class Stream(io.BufferedReader):
@@ -49,18 +58,38 @@ class Stream(io.BufferedReader):
         """Roughly how many of the file's own bytes have been read, for showing progress."""
         return self._file.tell()
 
+    def check_size(self, planned: int) -> None:
+        """Call it at the end of the stream, with the size that the file had when it was listed."""
+        if self.position < planned:
+            raise shrunk(self.url, planned)
+
+
+def shrunk(url: str, planned: int | None = None) -> InputError:
+    had = "" if planned is None else f", when it had {planned:,} bytes"
+    return InputError(f"{url} was cut short after the build began{had}. Restore it, and build again.")
+
 
 def open_stream(url: str, compression: Kind = "auto", is_plain: Callable[[bytes], bool] | None = None) -> Stream:
     """Opens a file for reading from start to end. See `detect` for `is_plain`."""
     file = storage.open_read(url)
     try:
         if compression == "auto":
-            compression = detect(url, file.read(_HEAD_BYTES), is_plain)
+            compression = detect(url, file.read(HEAD_BYTES), is_plain)
             file.seek(0)
         return Stream(file, url, compression)
     except BaseException:
         file.close()
         raise
+
+
+def by_suffix(name: str) -> Kind | None:
+    """The compression that a file's name claims."""
+    return SUFFIXES.get(name[name.rfind(".") :].lower())
+
+
+def without_suffix(name: str) -> str:
+    """`a.csv` for `a.csv.zst`."""
+    return name.rpartition(".")[0] if by_suffix(name) else name
 
 
 def detect(url: str, head: bytes, is_plain: Callable[[bytes], bool] | None = None) -> Kind:
@@ -69,17 +98,19 @@ def detect(url: str, head: bytes, is_plain: Callable[[bytes], bool] | None = Non
     ZLIB's mark is only two bytes, which plain data can begin with (`x^2`), so a format that can recognise
     its own plain files passes `is_plain`. A wrong guess is never silent: the stream then fails its checksum.
     """
-    if url.endswith(".gz") and _GZIP_START.startswith(head):  # Cut short before its mark was complete.
-        return "gzip"
-    if is_plain and is_plain(head):
+    claimed = by_suffix(url)
+    if claimed and len(head) < _LONGEST_MARK and _FIRST_BYTES[claimed].startswith(head[: len(_FIRST_BYTES[claimed])]):
+        return claimed  # Cut short before its mark was complete.
+    marked = next((kind for kind, mark in _MARKS.items() if mark.match(head)), None)
+    if marked != "bzip2" and is_plain and is_plain(head):  # bzip2's long mark is itself plain text.
         return "none"
-    if head.startswith(_GZIP_START):
-        return "gzip"
+    if marked:
+        return marked
     if _starts_like_zlib(head):
         return "zlib"
     for start, name in _UNSUPPORTED.items():
         if head.startswith(start):
-            raise InputError(f"{url} is a {name} file. Unpack it first: only GZIP and ZLIB are read in place.")
+            raise InputError(f"{url} is a {name} file. Unpack it first: gzip, bzip2, xz and zstd are read in place.")
     return "none"
 
 
@@ -95,18 +126,69 @@ def _starts_like_zlib(head: bytes) -> bool:
     return len(head) >= 8
 
 
+class _Deflate:
+    """zlib-ng behind the interface of `bz2.BZ2Decompressor`.
+
+    It releases the GIL, and is twice as fast as ISA-L on the three-byte repeats of CLEVR's masks.
+    """
+
+    def __init__(self, window_bits: int) -> None:
+        self._inner = zlib_ng.decompressobj(window_bits)
+        self.eof, self.needs_input, self.unused_data = False, True, b""
+
+    def decompress(self, data: bytes, max_length: int) -> bytes:
+        inflated = self._inner.decompress(data or self._inner.unconsumed_tail, max_length)
+        self.eof, self.unused_data = self._inner.eof, self._inner.unused_data
+        self.needs_input = not self._inner.unconsumed_tail and len(inflated) < max_length
+        return inflated
+
+
+class _Zstd:
+    """zstandard behind the same interface. It cannot limit its output, so it gets its input in small steps."""
+
+    _STEP = 1 << 10  # At the highest ratio that the format allows, this inflates to 32 MB.
+
+    def __init__(self) -> None:
+        self._inner = zstandard.ZstdDecompressor(max_window_size=_MAX_WINDOW_BYTES).decompressobj()
+        self._input = self._output = memoryview(b"")
+        self.eof, self.needs_input, self.unused_data = False, True, b""
+
+    def decompress(self, data: bytes, max_length: int) -> memoryview:
+        self._input = memoryview(data) if data else self._input
+        if not self._output:
+            parts, size = [], 0
+            while self._input and size < max_length and not self._inner.eof:
+                parts.append(self._inner.decompress(self._input[: self._STEP]))
+                self._input, size = self._input[self._STEP :], size + len(parts[-1])
+            self._output = memoryview(b"".join(parts))
+        inflated, self._output = self._output[:max_length], self._output[max_length:]
+        self.needs_input = not (self._input or self._output)
+        if self._inner.eof and not self._output:
+            self.eof, self.unused_data = True, self._inner.unused_data + self._input
+        return inflated
+
+
+_DECOMPRESSORS: dict[Kind, Callable[[], Any]] = {
+    "gzip": lambda: _Deflate(31),
+    "zlib": lambda: _Deflate(15),
+    "bzip2": bz2.BZ2Decompressor,
+    "xz": lambda: lzma.LZMADecompressor(lzma.FORMAT_XZ, _MAX_WINDOW_BYTES),
+    "zstd": _Zstd,
+}
+_DAMAGE: Any = (zlib_ng.error, OSError, lzma.LZMAError, zstandard.ZstdError)
+
+
 class _Inflater(io.RawIOBase):
     """Inflates no more than it is asked for, so memory stays flat at any ratio.
 
-    zlib-ng releases the GIL, and is twice as fast as ISA-L on the three-byte repeats of CLEVR's masks.
-    Its `_ZlibDecompressor`, which `gzip` uses too, allocates its output once and does not copy its input.
+    `bz2.open` and `lzma.open` would take a damaged second stream for the end of the file.
     """
 
     def __init__(self, file: BinaryIO, url: str, compression: Kind) -> None:
         self._file = file
         self._url = url
         self._compression = compression
-        self._member = zlib_ng._ZlibDecompressor(_WINDOW_BITS[compression])
+        self._member = _DECOMPRESSORS[compression]()
 
     def readable(self) -> bool:
         return True
@@ -121,15 +203,15 @@ class _Inflater(io.RawIOBase):
                 data = self._after_member()
                 if not data:
                     break
-                self._member = zlib_ng._ZlibDecompressor(_WINDOW_BITS[self._compression])
+                self._member = _DECOMPRESSORS[self._compression]()
             elif self._member.needs_input:
                 data = self._file.read(_INPUT_BYTES)
             else:
                 data = b""
             starved = self._member.needs_input and not data
             try:
-                inflated = self._member.decompress(data, min(len(buffer), 16 * _CHUNK_BYTES))
-            except zlib_ng.error as error:  # type: ignore[misc]
+                inflated = self._member.decompress(data, min(len(buffer), _CHUNK_BYTES))
+            except _DAMAGE as error:
                 raise self._error(f"is damaged ({error})") from None
             if inflated:
                 buffer[: len(inflated)] = inflated

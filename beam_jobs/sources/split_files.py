@@ -4,28 +4,18 @@ import re
 from collections.abc import Callable
 
 from beam_jobs import inputs
-from beam_jobs.formats.compression import Compression
+from beam_jobs.formats.compression import Compression, by_suffix
 from beam_jobs.source import Plan, Unit
+from beam_jobs.sources.split_names import named_splits, of_files
 from beam_jobs.sources.wanted import KnowsSplits
 from prebatch import storage
 from prebatch.errors import InputError, UsageError
 from prebatch.storage import FileInfo
 
-_SPLIT_WORDS = {
-    "train": ("train", "training"),
-    "validation": ("validation", "valid", "val", "dev", "eval"),
-    "test": ("test", "testing", "t10k"),
-}
+__all__ = ["SplitFiles", "named_splits"]
+
+_ADVICE = 'Say which files make each split, for example: --set \'files={train: "train*", validation: "holdout*"}\'.'
 _NOTES = re.compile(r"(readme|licen[cs]e|notice|md5sums?|sha\d+sums?)(\.\w+)?|.*\.(md5|sha\d+)", re.IGNORECASE)
-
-
-def named_splits(path: str) -> list[str]:
-    """The splits that a relative path mentions, in its outermost part that mentions any."""
-    for name in path.lower().split("/"):
-        words = set(re.findall("t10k|[a-z]+", name))
-        if found := [split for split, spellings in _SPLIT_WORDS.items() if words.intersection(spellings)]:
-            return found
-    return []
 
 
 class SplitFiles(KnowsSplits):
@@ -48,7 +38,7 @@ class SplitFiles(KnowsSplits):
         units, warnings = [], []
         for file, split in splits.items():
             if not file.size:
-                if self.compression in ("gzip", "zlib") or file.url.endswith(".gz"):
+                if self.compression not in ("auto", "none") or by_suffix(file.url):
                     raise InputError(f"{file.url} is empty (0 bytes), so it was cut short. Fetch it again.")
                 warnings.append(inputs.empty_warning(file))
             where = {"url": file.url, "name": inputs.relative(file.url, root), "split": split}
@@ -72,13 +62,5 @@ class SplitFiles(KnowsSplits):
 
 
 def _by_name(files: list[FileInfo], root: str) -> dict[FileInfo, str]:
-    named = {file: named_splits(inputs.relative(file.url, root)) for file in files}
-    # Beside `train.bin`, a `holdout.bin` must not slip into training; `data_1.bin` beside `test.bin` may.
-    has_train = ["train"] in named.values()
-    for file, splits in named.items():
-        if len(splits) > 1 or (has_train and not splits):
-            raise InputError(
-                f"Cannot tell from its name which split {file.url} belongs to. Say which files make each split, "
-                'for example: --set \'files={train: "train*", validation: "holdout*"}\'.'
-            )
-    return {file: splits[0] if splits else "train" for file, splits in named.items()}
+    paths = [inputs.relative(file.url, root) for file in files]
+    return dict(zip(files, of_files(paths, _ADVICE, rest_is_train=True), strict=True))

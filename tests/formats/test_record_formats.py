@@ -1,4 +1,3 @@
-import bz2
 import gzip
 import struct
 import subprocess
@@ -74,8 +73,8 @@ def test_small_windows_and_foreign_compressions(tmp_path):
     path.write_bytes(zlib.compress(b"some text " * 9, wbits=10))
     with open_stream(str(path)) as stream:
         assert stream.read() == b"some text " * 9
-    path.write_bytes(bz2.compress(b"text"))
-    with pytest.raises(InputError, match="bzip2"):
+    path.write_bytes(b"PK\x03\x04 and so on")
+    with pytest.raises(InputError, match="ZIP"):
         open_stream(str(path))
 
 

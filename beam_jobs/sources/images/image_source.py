@@ -10,11 +10,12 @@ import numpy as np
 
 from beam_jobs.formats import archives
 from beam_jobs.formats.archives import Member
-from beam_jobs.source import Example, Record, Source, Unit
+from beam_jobs.source import Example, Record, Unit
 from beam_jobs.sources.images import image_sets
+from beam_jobs.sources.photos import DecodesPhotos
 from prebatch import storage
 from prebatch.errors import InputError
-from transforms.images import MAX_FILE_BYTES, TOO_LARGE, decode_rgb
+from transforms.images import MAX_FILE_BYTES, TOO_LARGE
 
 # Enough units to keep every core busy, whatever their number; and each a checkpoint of a few seconds' work.
 _UNITS_WANTED = 128
@@ -50,7 +51,7 @@ def _cost(item: Item) -> int:
     return item.member.size + _FILE_COST
 
 
-class ImageSource(Source):
+class ImageSource(DecodesPhotos):
     """Reads the units that `cut` makes."""
 
     def key_of(self, name: str) -> str:
@@ -80,7 +81,7 @@ class ImageSource(Source):
 
     def decode(self, record: Record) -> Example:
         data, label = record.payload
-        image = decode_rgb(data)
+        image = self.decode_photo(data)
         height, width = map(np.int32, image.shape[:2])
         return {"image": image, "label": np.int32(label), "height": height, "width": width}
 

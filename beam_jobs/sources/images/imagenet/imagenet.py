@@ -24,6 +24,8 @@ _MAX_SIDE_FILE_BYTES = 256 << 20
 
 
 class ImageNet(ImageSource, KnowsSplits):
+    DEFAULT_EXIF = "ignore"
+
     classes: SideFile | None = None
     validation_labels: SideFile | None = None
 

@@ -13,12 +13,12 @@ from beam_jobs.formats.tfrecord import first_example, read_records
 from beam_jobs.labels.record_labels import RecordLabels
 from beam_jobs.recipe.settings import PseudoLabels, SideFile
 from beam_jobs.source import Example, Plan, Record, Unit
-from beam_jobs.sources.split_files import named_splits
+from beam_jobs.sources.photos import DecodesPhotos
+from beam_jobs.sources.split_names import named_splits
 from beam_jobs.sources.wanted import KnowsSplits
 from prebatch import storage
 from prebatch.errors import BadRecordError, InputError, UsageError
 from prebatch.storage import FileInfo
-from transforms.images import decode_rgb
 
 _S4L_HELD_OUT = 40 / 1024
 _SYNSET = "image/class/synset"
@@ -44,7 +44,9 @@ class Context:
     keeps_originals: bool
 
 
-class ImageNetTFRecord(KnowsSplits):
+class ImageNetTFRecord(DecodesPhotos, KnowsSplits):
+    DEFAULT_EXIF = "ignore"
+
     val_shards: pydantic.NonNegativeInt | None = None
     label_offset: int | None = None
     class_count: pydantic.PositiveInt = 1000
@@ -121,7 +123,7 @@ class ImageNetTFRecord(KnowsSplits):
         example = labels.read(features, record, training=record.split == "train", untouched=untouched)
         if context.numbers and _SYNSET in features and example["label"] >= 0:
             _check_synset(features.text(_SYNSET), int(example["label"]), context, record)
-        image = decode_rgb(features.blob(naming.image))
+        image = self.decode_photo(features.blob(naming.image))
         return {"image": image, **example}
 
 

@@ -1,0 +1,112 @@
+"""What image files carry beside their pixels. Only the orientation matters, and no fault in the rest may."""
+
+import re
+import struct
+from collections.abc import Iterator
+
+import numpy as np
+from PIL import ExifTags, Image
+
+from prebatch.format.codecs import JPEG_START
+
+UPRIGHT = 1
+PNG_START = b"\x89PNG\r\n\x1a\n"
+
+_EXIF = b"Exif\0\0"
+_XMP_ORIENTATION = re.compile(rb'tiff:Orientation(?:="|>)([1-8])')
+_APP1, _START_OF_SCAN = 0xE1, 0xDA
+_JPEG_METADATA = {*range(_APP1, 0xEE), 0xEF, 0xFE}  # JFIF's and Adobe's segments say how colours are coded.
+_JPEG_SEGMENT = re.compile(rb"\xff([^\x00\x01\xd0-\xd9\xff])(..)", re.DOTALL)
+_PNG_PICTURE = (b"IHDR", b"PLTE", b"IDAT", b"IEND")
+_PNG_CHUNK = struct.Struct(">I4s")
+# For each orientation: whether to swap the axes, and then the steps along the rows and the columns.
+_TURNS = {
+    2: (False, 1, -1),
+    3: (False, -1, -1),
+    4: (False, -1, 1),
+    5: (True, 1, 1),
+    6: (True, 1, -1),
+    7: (True, -1, -1),
+    8: (True, -1, 1),
+}
+
+
+def turned(pixels: np.ndarray, orientation: int) -> np.ndarray:
+    """The picture as a viewer shows it."""
+    if orientation not in _TURNS:
+        return pixels
+    swaps, down, across = _TURNS[orientation]
+    # As one item each, pixels are copied several times faster than channel by channel.
+    cells = np.ascontiguousarray(pixels).reshape(*pixels.shape[:2], -1)
+    cells = cells.view(f"V{cells.shape[2] * cells.itemsize}")[..., 0]
+    cells = np.ascontiguousarray((cells.T if swaps else cells)[::down, ::across])
+    return cells.view(pixels.dtype).reshape(*cells.shape, *pixels.shape[2:])
+
+
+def opposite(orientation: int) -> int:
+    """The turn that undoes this one."""
+    return {6: 8, 8: 6}.get(orientation, orientation)
+
+
+def of_jpeg(data: bytes | memoryview) -> int:
+    """From EXIF, or else from XMP. A photo with neither costs a few microseconds."""
+    notes = [bytes(data[start + 4 : end]) for marker, start, end in _jpeg_segments(data) if marker == _APP1]
+    for note in notes:
+        if note.startswith(_EXIF) and (found := _of_exif(note)):
+            return found
+    return next((int(match[1]) for match in map(_XMP_ORIENTATION.search, notes) if match), UPRIGHT)
+
+
+def of_image(image: Image.Image) -> int:
+    try:
+        return _number(image.getexif().get(ExifTags.Base.Orientation)) or UPRIGHT
+    except Exception:  # Pillow raises many kinds for damaged EXIF, which viewers pass over too.
+        return UPRIGHT
+
+
+def stripped(data: bytes | memoryview) -> tuple[bytes, int] | None:
+    """A JPEG or PNG without its metadata, and its orientation: Pillow refuses large or damaged notes and profiles."""
+    if data[:2] == JPEG_START:
+        cuts = [(start, end) for marker, start, end in _jpeg_segments(data) if marker in _JPEG_METADATA]
+        orientation = of_jpeg(data)
+    elif data[:8] == PNG_START:
+        chunks = [chunk for chunk in _png_chunks(data) if chunk[0] not in _PNG_PICTURE]
+        cuts = [(start, end) for _, start, end in chunks]
+        tags = (_of_exif(bytes(data[start + 8 : end - 4])) for kind, start, end in chunks if kind == b"eXIf")
+        orientation = next(tags, None) or UPRIGHT
+    else:
+        return None
+    starts, ends = [0, *(end for _, end in cuts)], [*(start for start, _ in cuts), len(data)]
+    kept = b"".join(data[start:end] for start, end in zip(starts, ends, strict=True))
+    return (kept, orientation) if cuts else None
+
+
+def _of_exif(note: bytes) -> int | None:
+    try:
+        exif = Image.Exif()
+        exif.load(note)
+        return _number(exif.get(ExifTags.Base.Orientation))
+    except Exception:  # As in `of_image`.
+        return None
+
+
+def _number(tag: object) -> int | None:
+    return next((number for number in range(1, 9) if tag == number), None)
+
+
+def _jpeg_segments(data: bytes | memoryview) -> Iterator[tuple[int, int, int]]:
+    """The marker, start and end of each segment before the pixels."""
+    end = len(JPEG_START)
+    while (found := _JPEG_SEGMENT.search(data, end)) and found[1][0] != _START_OF_SCAN:
+        end = found.start() + 2 + max(int.from_bytes(found[2]), 2)
+        yield found[1][0], found.start(), end
+
+
+def _png_chunks(data: bytes | memoryview) -> Iterator[tuple[bytes, int, int]]:
+    start, kind = len(PNG_START), b""
+    while kind != b"IEND" and start + _PNG_CHUNK.size <= len(data):
+        length, kind = _PNG_CHUNK.unpack_from(data, start)
+        if not kind.isalpha():
+            return
+        yield kind, start, start + length + 12
+        start += length + 12
