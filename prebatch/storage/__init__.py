@@ -1,15 +1,16 @@
 """The one layer through which all files are reached. A URL is a local path or `scheme://...`."""
 
 import fnmatch
+import itertools
 import os
 import posixpath
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
-from typing import BinaryIO, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 from prebatch.errors import UsageError
-from prebatch.storage import session
+from prebatch.storage import mounts, session
 from prebatch.storage.base import Backend, FileInfo
 from prebatch.storage.local import LocalFiles
 
@@ -94,6 +95,16 @@ def read(url: str, offset: int = 0, length: int | None = None) -> bytes:
     return _backend(url).read(url, offset, length)
 
 
+def read_into(url: str, offset: int, buffer: Any) -> int:
+    """Fills a contiguous, writable buffer in one request. Gives the bytes read: fewer where the file ends first."""
+    return _backend(url).read_into(url, offset, memoryview(buffer).cast("B"))
+
+
+def patient(seconds: float = 600) -> AbstractContextManager[None]:
+    """In this block each request rides out an outage of that long, unless a number of retries was chosen."""
+    return session.patient(seconds)
+
+
 def checked(url: str, read_and_check: Callable[[], T]) -> T:
     """Repeats a read from a store that raises `CorruptDataError`, since the damage may be the network's."""
     return read_and_check() if is_local(url) else session.current().reread(read_and_check)
@@ -114,9 +125,26 @@ def write(url: str, data: bytes, *, durable: bool = False) -> None:
         file.write(data)
 
 
+def create(url: str, data: bytes) -> bool:
+    """Writes a small file, whole and durably, unless there is one. Of callers that race, exactly one gets True."""
+    return _backend(url).create(url, data)
+
+
 def remove(url: str) -> None:
     """Deletes a file if it is there."""
     _backend(url).remove(url)
+
+
+def remove_all(urls: Iterable[str]) -> None:
+    """Deletes the files that are there, in no set order, with the store's bulk call."""
+    for _, together in itertools.groupby(urls, lambda url: is_local(url) or url.split("/")[:3]):
+        first = next(together)
+        _backend(first).remove_all(itertools.chain([first], together))  # noqa: B031
+
+
+def local_only_lock(folder: str) -> bool:
+    """Whether a folder, which need not exist yet, is on a network file system, where `flock` binds one machine."""
+    return is_local(folder) and mounts.is_shared(folder)
 
 
 def remove_empty_folders(url: str) -> None:

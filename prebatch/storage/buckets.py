@@ -41,6 +41,12 @@ class BucketFiles(HttpFiles, abc.ABC):
     def upload(self, url: str, file: BinaryIO, size: int) -> None: ...
 
     @abc.abstractmethod
+    def upload_new(self, url: str, data: bytes, mark: str) -> None: ...
+
+    @abc.abstractmethod
+    def mark_of(self, url: str) -> str | None: ...
+
+    @abc.abstractmethod
     def delete(self, url: str) -> None: ...
 
     @abc.abstractmethod
@@ -82,6 +88,16 @@ class BucketFiles(HttpFiles, abc.ABC):
                     self.upload(url, file, size)
 
             self._call(url, upload)
+
+    def create(self, url: str, data: bytes) -> bool:
+        mark = os.urandom(16).hex()
+        try:
+            self._call(url, lambda: self.upload_new(url, data, mark))
+        except FileExistsError:
+            with contextlib.suppress(FileNotFoundError):
+                return self._call(url, lambda: self.mark_of(url)) == mark
+            return False
+        return True
 
     def remove(self, url: str) -> None:
         with contextlib.suppress(FileNotFoundError):

@@ -6,6 +6,7 @@ list and write.
 
 import contextlib
 import functools
+import json
 import os
 import threading
 from collections.abc import Iterator
@@ -65,6 +66,27 @@ class GcsFiles(BucketFiles):
         blob = _blob(url)
         blob.chunk_size = _UPLOAD_CHUNK
         blob.upload_from_file(file, size=size, **_one_try(UPLOAD_TIMEOUTS))
+
+    def upload_new(self, url: str, data: bytes, mark: str) -> None:
+        (bucket, key), account = bucket_and_key(url), _account()
+        meta = json.dumps({"name": key, "metadata": {"mark": mark}}).encode()
+        edge = f"--{mark}0".encode()
+        body = b"%b\r\nContent-Type: application/json\r\n\r\n%b\r\n" % (edge, meta)
+        body += b"%b\r\nContent-Type: application/octet-stream\r\n\r\n%b\r\n%b--" % (edge, data, edge)
+        reply = requests.post(
+            f"{account.endpoint}/upload/storage/v1/b/{bucket}/o",
+            body,
+            params={"uploadType": "multipart", "name": key, "ifGenerationMatch": "0"},
+            headers={**self.locate(url)[1], "Content-Type": f"multipart/related; boundary={mark}0"},
+            timeout=session.current().policy.timeout,
+        )
+        if not reply.ok:
+            raise session.error_for(url, reply.status_code, reply.reason, self.access_advice)
+
+    def mark_of(self, url: str) -> str | None:
+        blob = _blob(url)
+        blob.reload(**_one_try())
+        return (blob.metadata or {}).get("mark")
 
     def delete(self, url: str) -> None:
         _blob(url).delete(**_one_try())

@@ -4,7 +4,7 @@ import email.utils
 import io
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import BinaryIO
 
@@ -35,6 +35,11 @@ class HttpFiles:
         data = self._piece(url, offset, length).data
         return data[:0] if length == 0 else data
 
+    def read_into(self, url: str, offset: int, buffer: memoryview) -> int:
+        data = self.read(url, offset, len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
     def open_read(self, url: str) -> BinaryIO:
         return io.BufferedReader(RangeReader(url, lambda offset, length: self._piece(url, offset, length)))
 
@@ -53,6 +58,13 @@ class HttpFiles:
 
     def remove(self, url: str) -> None:
         raise _read_only(url)
+
+    def create(self, url: str, data: bytes) -> bool:
+        raise _read_only(url)
+
+    def remove_all(self, urls: Iterable[str]) -> None:
+        for url in urls:
+            self.remove(url)
 
     def remove_empty_folders(self, url: str) -> None:
         """There are no folders apart from the files in them."""

@@ -1,16 +1,20 @@
 """Files on this machine."""
 
 import contextlib
+import errno
 import io
 import os
 import stat
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any, BinaryIO
 
 from prebatch.storage.base import FileInfo
 
 PARTIAL_SUFFIX = ".partial"
+
+_NO_LINKS = (errno.EPERM, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
 
 
 class _EagerFile(io.FileIO):
@@ -51,41 +55,80 @@ class LocalFiles:
             file.seek(offset)
             return file.read(left if length is None else min(length, left))
 
+    def read_into(self, url: str, offset: int, buffer: memoryview) -> int:
+        with open(url, "rb") as file:
+            file.seek(offset)
+            return file.readinto(buffer)
+
     def open_read(self, url: str) -> BinaryIO:
         return open(url, "rb")
 
-    @contextlib.contextmanager
-    def writing(self, url: str, durable: bool) -> Iterator[BinaryIO]:
-        folder = os.path.dirname(url)
-        os.makedirs(folder, exist_ok=True)
-        partial = f"{url}.{uuid.uuid4().hex[:12]}{PARTIAL_SUFFIX}"
+    def writing(self, url: str, durable: bool) -> AbstractContextManager[BinaryIO]:
+        return _placing(url, durable, os.replace)
+
+    def create(self, url: str, data: bytes) -> bool:
         try:
-            with io.BufferedWriter((_EagerFile if durable else io.FileIO)(partial, "w")) as file:
-                yield file
-                if durable:
-                    file.flush()
-                    os.fsync(file.fileno())
-            os.replace(partial, url)
-        except BaseException as error:
-            self.remove(partial)
-            if isinstance(error, OSError) and error.errno and not error.filename:
-                error.filename = url
+            with _placing(url, True, _move_if_absent) as file:
+                file.write(data)
+        except FileExistsError:
+            if os.path.lexists(url):  # Otherwise a file stands where its folder should.
+                return False
             raise
-        if durable:
-            descriptor = os.open(folder, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
+        return True
 
     def remove(self, url: str) -> None:
         with contextlib.suppress(FileNotFoundError):
             os.remove(url)
 
+    def remove_all(self, urls: Iterable[str]) -> None:
+        for url in urls:
+            self.remove(url)
+
     def remove_empty_folders(self, url: str) -> None:
         for folder, _, _ in os.walk(url, topdown=False):
             with contextlib.suppress(OSError):
                 os.rmdir(folder)
+
+
+@contextlib.contextmanager
+def _placing(path: str, durable: bool, move: Callable[[str, str], None]) -> Iterator[BinaryIO]:
+    folder = os.path.dirname(path)
+    os.makedirs(folder, exist_ok=True)
+    partial = f"{path}.{uuid.uuid4().hex[:12]}{PARTIAL_SUFFIX}"
+    try:
+        with io.BufferedWriter((_EagerFile if durable else io.FileIO)(partial, "w")) as file:
+            yield file
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        move(partial, path)
+    except BaseException as error:
+        with contextlib.suppress(FileNotFoundError):
+            os.remove(partial)
+        if isinstance(error, OSError) and error.errno and not error.filename:
+            error.filename = path
+        raise
+    if durable:
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _move_if_absent(partial: str, path: str) -> None:
+    try:
+        os.link(partial, path)
+    except FileExistsError:
+        if os.stat(partial).st_nlink < 2:  # NFS sends a call again when its reply is lost, and it then meets itself.
+            raise
+    except OSError as error:
+        if error.errno not in _NO_LINKS:
+            raise
+        open(path, "x").close()  # As on exFAT or a mounted bucket. The file is empty for a moment.
+        os.replace(partial, path)
+        return
+    os.remove(partial)
 
 
 def _info(path: str) -> FileInfo:

@@ -68,6 +68,12 @@ class S3Files(BucketFiles):
         with TransferManager(client, parts) as manager:
             manager.upload(file, *bucket_and_key(url)).result()
 
+    def upload_new(self, url: str, data: bytes, mark: str) -> None:
+        _client(url).put_object(Body=data, IfNoneMatch="*", Metadata={"mark": mark}, **_object(url))
+
+    def mark_of(self, url: str) -> str | None:
+        return _client(url).head_object(**_object(url))["Metadata"].get("mark")
+
     def delete(self, url: str) -> None:
         _client(url).delete_object(**_object(url))
 

@@ -8,6 +8,7 @@ import math
 import os
 import random
 import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -25,6 +26,7 @@ _SYSTEM_MODULES = ("builtins", "socket", "ssl", "http.client")
 
 _counting = threading.Lock()  # Not in `Traffic`, which is pickled with a dataset.
 _current: contextvars.ContextVar["Session | None"] = contextvars.ContextVar("session", default=None)
+_patience = contextvars.ContextVar("patience", default=0.0)
 
 
 class StoreError(PrebatchError, OSError):
@@ -44,6 +46,8 @@ def error_for(url: str, status: int, detail: object, access_advice: str) -> Exce
     cause = f"HTTP {status} {detail}".strip()
     if status == 404:
         return FileNotFoundError(2, f"No such file or bucket ({cause})", url)
+    if status == 412:
+        return FileExistsError(17, "File exists", url)
     if status in (401, 403):
         return AccessError(f"Access to {url} was refused ({cause}). {access_advice}")
     return TransientError(cause) if status in _TRANSIENT_STATUSES else StoreError(f"{url}: {cause}.")
@@ -62,6 +66,7 @@ def network_error(url: str, error: BaseException) -> Exception:
 class Policy:
     retries: int = 10
     timeout: float = 10.0  # Seconds without a byte.
+    is_default: bool = False  # Nobody chose `retries`, so `patient` may add to them.
 
     def __post_init__(self) -> None:
         if not isinstance(self.retries, int) or self.retries < 0:
@@ -72,12 +77,13 @@ class Policy:
     @classmethod
     def of(cls, retries: int | None = None, timeout: float | None = None) -> "Policy":
         """What is left out comes from the environment, which is how a build's workers are told."""
+        is_default = retries is None and "PREBATCH_RETRIES" not in os.environ
         try:
             retries = int(os.environ.get("PREBATCH_RETRIES", cls.retries)) if retries is None else retries
             timeout = float(os.environ.get("PREBATCH_TIMEOUT", cls.timeout)) if timeout is None else timeout
         except ValueError as error:
             raise UsageError(f"PREBATCH_RETRIES and PREBATCH_TIMEOUT must be numbers: {error}.") from None
-        return cls(retries, timeout)
+        return cls(retries, timeout, is_default)
 
 
 class Traffic:
@@ -116,15 +122,17 @@ class Session:
 
     def retry(self, url: str, attempt: Callable[[], T]) -> T:
         """Repeats an attempt after transient failures, with pauses that grow and that differ between hosts."""
-        tries, pause = 0, _FIRST_PAUSE
+        tries, pause, began = 0, _FIRST_PAUSE, time.monotonic()
         while True:
             tries += 1
             try:
                 self.traffic.add(requests=1)
                 return attempt()
             except TransientError as error:
+                is_patient = self.policy.is_default and time.monotonic() - began < _patience.get()
+                is_spent = tries > self.policy.retries and not is_patient
                 # Not the shared generator: its sequence may be seeded, and belongs to the user's program.
-                if tries > self.policy.retries or self._closed.wait(pause * random.SystemRandom().uniform(0.5, 1)):
+                if is_spent or self._closed.wait(pause * random.SystemRandom().uniform(0.5, 1)):
                     raise StoreError(
                         f"Gave up on {url} after {tries} {'try' if tries == 1 else 'tries'}: {error}. Check the "
                         "address and the network, or raise PREBATCH_RETRIES or PREBATCH_TIMEOUT."
@@ -158,6 +166,16 @@ class Session:
             self._closed.set()
         if self._connections:
             self._connections.close()
+
+
+@contextlib.contextmanager
+def patient(seconds: float) -> Iterator[None]:
+    before = _patience.get()
+    _patience.set(seconds)
+    try:
+        yield
+    finally:
+        _patience.set(before)  # Not by token: a generator may be closed from another thread.
 
 
 def current() -> Session:
