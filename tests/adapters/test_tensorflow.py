@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import pathlib
+import socket
 import subprocess
 import sys
 
@@ -99,6 +100,21 @@ def test_keras_fits_on_consecutive_batches_and_evaluates_truly(root):
     assert model.evaluate(short, verbose=0) == pytest.approx(expected, rel=1e-5)
 
 
+def test_keras_counts_no_padding(tmp_path):
+    scores = np.random.default_rng(0).random((11, 1), np.float32)
+    truth = (np.arange(11) % 3 == 0).astype(np.float32)[:, None]
+    ds = prebatch.open(write_dataset(tmp_path, {"train": {"score": scores, "truth": truth}}))
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Identity()])
+    counts = {"metrics": [keras.metrics.TrueNegatives()], "weighted_metrics": [keras.metrics.TruePositives()]}
+    model.compile(loss="mse", jit_compile=False, **counts)
+    expected = [np.mean((scores - truth) ** 2), np.sum((scores < 0.5) & (truth == 0)), np.sum((scores > 0.5) * truth)]
+    assert model.evaluate(feed.eval(ds, 8, x="score", y="truth"), verbose=0) == pytest.approx(expected, 1e-5)
+    np.testing.assert_array_equal(model.predict(feed.eval(ds, 8, x="score"), verbose=0), scores)
+    padded = feed.eval(ds, 8, x="score", y="truth", pad=True)
+    assert padded.element_spec[0].shape == [8, 1]
+    assert model.evaluate(padded, verbose=0)[0] == pytest.approx(expected[0], 1e-5)
+
+
 def test_keras_weighs_a_loss_for_each_pixel_by_row(tmp_path):
     random = np.random.default_rng(0)
     shares = random.dirichlet(np.ones(3), (5, 4, 4)).astype(np.float32)  # As wide as the batch, to tempt broadcasting.
@@ -128,12 +144,52 @@ def check_strategy(root):
     data = strategy.distribute_datasets_from_function(lambda c: feed.eval(held_out, 48, context=c, **keras_form))
     assert model.evaluate(data, steps=2, verbose=0) == pytest.approx(true_scores(model), rel=1e-5)
     assert model.evaluate(feed.eval(held_out, 48, **keras_form), verbose=0) == pytest.approx(true_scores(model), 1e-5)
+    with strategy.scope():
+        model.compile("sgd", "sparse_categorical_crossentropy", metrics=["accuracy"], jit_compile=False)
+    data = strategy.distribute_datasets_from_function(lambda c: feed.eval(held_out, 48, context=c, **keras_form))
+    assert model.evaluate(data, steps=2, verbose=0) == pytest.approx(true_scores(model), rel=1e-5)
+    assert model.evaluate(feed.eval(held_out, 52, **keras_form), verbose=0) == pytest.approx(true_scores(model), 1e-5)
     return iter(feed.train(ds, 1024))
 
 
+@pytest.mark.slow
 def test_a_mirrored_strategy_and_a_clean_exit_in_mid_loop(root):
     script = f"from tests.adapters.test_tensorflow import check_strategy; held = check_strategy({root!r}); next(held)"
     subprocess.run([sys.executable, "-c", script], cwd=pathlib.Path(__file__).parents[2], check=True, timeout=120)
+
+
+def check_worker(root):
+    strategy = tf.distribute.MultiWorkerMirroredStrategy()
+    ds, host = prebatch.open(root), {"host_index": strategy.cluster_resolver.task_id, "host_count": 2}
+    for data in (
+        strategy.distribute_datasets_from_function(lambda context: feed.train(ds, 8, context=context, ops="")),
+        strategy.experimental_distribute_dataset(feed.train(ds, 8, ops="", **host)),
+    ):
+        for step, expected in itertools.islice(zip(data, ds.train(8, **host), strict=True), 3):
+            assert_same(strategy.experimental_local_results(step)[0], expected)
+    with pytest.raises(tf.errors.OpError, match="unshardable"):
+        next(iter(strategy.experimental_distribute_dataset(feed.train(ds, 8, **host).prefetch(1))))
+    strategy.reduce("sum", strategy.run(lambda: tf.constant(1)), None)  # Neither may leave before the other is done.
+
+
+@pytest.mark.slow
+def test_two_workers_cut_the_global_batch_once(root):
+    with socket.create_server(("127.0.0.1", 0)) as first, socket.create_server(("127.0.0.1", 0)) as second:
+        cluster = {"worker": [f"127.0.0.1:{server.getsockname()[1]}" for server in (first, second)]}
+    script = f"from tests.adapters.test_tensorflow import check_worker; check_worker({root!r})"
+    workers = [
+        subprocess.Popen(
+            [sys.executable, "-c", script],
+            cwd=pathlib.Path(__file__).parents[2],
+            env=os.environ | {"TF_CONFIG": json.dumps({"cluster": cluster, "task": {"type": "worker", "index": at}})},
+        )
+        for at in range(2)
+    ]
+    try:
+        assert [worker.wait(300) for worker in workers] == [0, 0]
+    finally:
+        for worker in workers:
+            worker.kill()
 
 
 def test_input_fn_trains_on_s4l_pairs(root):

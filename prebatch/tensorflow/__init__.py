@@ -1,7 +1,6 @@
 """Batches as a `tf.data.Dataset`, for `tf.distribute`, Keras and S4L's models. See docs/tensorflow.md."""
 
 import contextlib
-import dataclasses
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -18,6 +17,7 @@ from prebatch.reader.batching import Batch
 from prebatch.reader.dataset import Dataset, unlabelled_size
 from prebatch.reader.feeds import Feed
 from prebatch.reader.loops import Loop
+from prebatch.tensorflow.replicas import Part, cut_once
 
 __all__ = ["eval", "input_fn", "train"]
 
@@ -47,14 +47,14 @@ def train(
     `batch_size` is global; with a `context`, an element is one replica's rows. Elements are dicts or, given the
     names of columns as `x` and `y`, Keras's (x, y). Every iterator begins at `start_step`.
     """
-    part = _Part.of(context, host_index, host_count)
+    part = Part.of(context, host_index, host_count)
     feed = Feed.of(dataset, columns, ops, True, seed)
 
     def read() -> Loop[Any]:
         return dataset.train(batch_size, seed=seed, start_step=start_step, columns=feed.columns, **part.arguments())
 
     data = _dataset(dataset, read, [feed], part, [batch_size], threads)
-    return _finished(data, lambda batch: _picked(batch, x, y))
+    return cut_once(_finished(data, lambda batch: _picked(batch, x, y)), part, batch_size)
 
 
 def eval(
@@ -69,17 +69,20 @@ def eval(
     ops: str | None = None,
     x: Names | None = None,
     y: Names | None = None,
-    pad: bool = True,
+    pad: bool | None = None,
     threads: int = feeds.THREADS,
 ) -> tf.data.Dataset:
     """The batches of `dataset.eval`, with arguments as in `train`.
 
-    Given `x` and `y`, elements are (x, y, sample weight), and padding weighs nothing. Keras weighs only the loss
-    and its `weighted_metrics`. For plain `metrics`, `pad=False` gives (x, y) and a short last batch.
+    Dicts are padded to a full last batch. Keras would count padding, so with `x` the last batch is short, and
+    with `y` too, elements are (x, y, weights of 1). `pad=True` pads those as well, with weights of 0, and
+    `pad=False` gives neither padding nor weights.
     """
-    part = _Part.of(context, host_index, host_count)
-    if not pad and part.replicas > 1:
-        raise UsageError("pad=False could leave a host or replica with no rows. Keep the padding, and weigh by it.")
+    part = Part.of(context, host_index, host_count)
+    if pad is not None and not pad and part.replicas > 1:
+        raise UsageError("pad=False could leave a host or replica with no rows. Leave it out, and weigh by `_mask`.")
+    is_padded = x is None if pad is None else pad
+    is_weighted = y is not None and (pad is None or pad)
     feed = Feed.of(dataset, columns, ops, False, seed)
 
     def read() -> Loop[Any]:
@@ -87,13 +90,13 @@ def eval(
 
     data = _dataset(dataset, read, [feed], part, [batch_size], threads)
     # Keras divides a loss by all rows, padding included. Real rows make up for it, and weighted means cancel it.
-    weight = len(read()) * batch_size / max(len(dataset), 1)
+    weight = len(read()) * batch_size / max(len(dataset), 1) if is_padded else 1
 
     def shaped(batch: dict[str, Any]) -> Any:
-        if not pad:
+        if not is_padded:
             real = tf.math.count_nonzero(batch["_mask"])
-            return _picked({name: values[:real] for name, values in batch.items()}, x, y)
-        if y is None:
+            batch = {name: values[:real] for name, values in batch.items()}
+        if not is_weighted:
             return _picked(batch, x, y)
         inputs, targets = _picked(batch, x, y)
         weights = tf.cast(batch["_mask"], tf.float32) * weight
@@ -125,7 +128,7 @@ def input_fn(
     both = Feed.pair(dataset, columns, ops, labelled_ops, training, seed)
 
     def make(params: Mapping[str, Any], input_context: tf.distribute.InputContext | None = None) -> tf.data.Dataset:
-        part = _Part.of(input_context, host_index, host_count)
+        part = Part.of(input_context, host_index, host_count)
         size = hosts.whole_number("params['batch_size']", params.get("batch_size"), 1) * part.replicas
         options = {"columns": feeds.columns_of(both), **part.arguments()}
 
@@ -138,60 +141,17 @@ def input_fn(
 
         sizes = [unlabelled_size(size, unlabelled_multiplier) if training else size, size]
         data = _dataset(dataset, read, both, part, sizes, threads)
-        return _finished(data, lambda first, second: ((first, second), _columns(second, "label")))
+        data = _finished(data, lambda first, second: ((first, second), _columns(second, "label")))
+        return cut_once(data, part, size) if training else data
 
     return make
-
-
-@dataclasses.dataclass(frozen=True)
-class _Part:
-    """This input pipeline's part of a global batch, as the reader's arguments."""
-
-    host_index: int | None
-    host_count: int | None
-    devices: int
-
-    @classmethod
-    def of(cls, context: tf.distribute.InputContext | None, host_index: int | None, host_count: int | None) -> "_Part":
-        is_given = (host_index, host_count) != (None, None)
-        if context is None:
-            if not is_given:
-                _refuse_several_workers()
-            return cls(host_index, host_count, 1)
-        if is_given:
-            raise UsageError("Pass either the InputContext, or host_index and host_count.")
-        devices, uneven = divmod(context.num_replicas_in_sync, context.num_input_pipelines)
-        if uneven:
-            raise UsageError(
-                f"The strategy's {context.num_replicas_in_sync} replicas do not divide evenly among its "
-                f"{context.num_input_pipelines} input pipelines. Give every worker as many."
-            )
-        return cls(context.input_pipeline_id, context.num_input_pipelines, devices)
-
-    @property
-    def replicas(self) -> int:
-        return (self.host_count or 1) * self.devices
-
-    def arguments(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
-
-
-def _refuse_several_workers() -> None:
-    """Every worker would otherwise train on the same rows, and nothing would look wrong."""
-    cluster = tf.distribute.cluster_resolver.TFConfigClusterResolver()
-    workers = sum(len(cluster.cluster_spec().as_dict().get(job, ())) for job in ("chief", "worker"))
-    if workers > 1 and cluster.task_type != "evaluator":
-        raise UsageError(
-            f"TF_CONFIG names {workers} workers. Use strategy.distribute_datasets_from_function and pass its "
-            "InputContext; or host_index=0 and host_count=1 to read everything on each."
-        )
 
 
 def _dataset(
     dataset: Dataset,
     read: Callable[[], Loop[Any]],
     sides: Sequence[Feed],
-    part: _Part,
+    part: Part,
     sizes: Sequence[int],
     threads: int,
 ) -> tf.data.Dataset:
