@@ -15,6 +15,7 @@ import prebatch
 import prebatch.jax
 
 Params = dict[str, jax.Array]
+HELD_OUT = ("validation", "val", "test")  # A recipe's `holdout` makes `val`.
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -25,7 +26,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--save-every", type=int, default=20)
     parser.add_argument("--batch-size", type=int, default=32, help="over all hosts")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--eval-split", default="validation")
+    parser.add_argument("--eval-split", help="by default the first there is of " + ", ".join(HELD_OUT))
     parser.add_argument("--cluster", action="store_true", help="let JAX find the other hosts of a TPU pod or Slurm job")
     parser.add_argument("--coordinator", metavar="HOST:PORT", help="or name process 0, and give the next two")
     parser.add_argument("--processes", type=int)
@@ -80,7 +81,11 @@ def main() -> None:
     mesh = jax.make_mesh((jax.device_count(),), ("data",), (jax.sharding.AxisType.Auto,))
     by_rows, replicated = jax.NamedSharding(mesh, jax.P("data")), jax.NamedSharding(mesh, jax.P())
 
-    ds, held_out = prebatch.open(args.dataset, "train"), prebatch.open(args.dataset, args.eval_split)
+    ds = prebatch.open(args.dataset, "train")
+    eval_split = args.eval_split or next((name for name in HELD_OUT if name in ds.manifest.splits), None)
+    if eval_split is None:
+        sys.exit(f"{args.dataset} has no split to evaluate on. Pass --eval-split, or build with --set holdout=0.1.")
+    held_out = prebatch.open(args.dataset, eval_split)
     if "image" not in ds.spec or not ds.classes:
         sys.exit(f"{args.dataset} has no images with classes. Build one with the imagenet or image_folder recipe.")
     # These and the step number decide every batch and its augmentation.
@@ -116,7 +121,7 @@ def main() -> None:
 
     right = sum(int(count_right(params, batch)) for batch in eval_batches)
     if is_first:
-        print(f"{args.eval_split}: {right} of {len(held_out)} right")
+        print(f"{eval_split}: {right} of {len(held_out)} right")
 
 
 if __name__ == "__main__":

@@ -10,6 +10,12 @@ from prebatch.errors import UsageError
 from prebatch.reader.batching import Batch
 from prebatch.reader.hosts import whole_number
 
+if jax.__version_info__ < (0, 8):
+    raise ImportError(
+        f"prebatch.jax needs JAX 0.8 or later, and this is {jax.__version__}. Run `pip install -U jax`; "
+        "or use ds.train, which works beside any version."
+    )
+
 
 class Share(NamedTuple):
     """Slice `host_index` of `host_count` equal ones: what one reader can be asked for."""

@@ -1,6 +1,7 @@
 """Checks how a global batch is shared between hosts and devices."""
 
 import operator
+import os
 import sys
 import warnings
 from typing import Any
@@ -21,7 +22,7 @@ def whole_number(name: str, value: Any, minimum: int | None = None) -> int:
 
 def layout_for(batch_size: int, stored_batch: int, host_index: int | None, host_count: int | None) -> Lanes:
     if host_index is None and host_count is None:
-        _refuse_several_jax_processes()
+        refuse_several_readers()
         host_index, host_count = 0, 1
     elif host_index is None and host_count == 1:
         host_index = 0
@@ -57,15 +58,50 @@ def warn_of_shared_lanes(layout: Lanes) -> None:
         )
 
 
-def _refuse_several_jax_processes() -> None:
-    """Every process would otherwise train on the same rows, and nothing would look wrong."""
+def refuse_several_readers() -> None:
+    """For a loop that was given no host. Each process would train on the same rows, and nothing would look wrong."""
+    otherwise = "or host_index=0 and host_count=1 to read everything on each."
+    if (processes := _jax_processes()) > 1:
+        raise UsageError(
+            f"JAX runs {processes} processes. Pass host_index=jax.process_index() and "
+            f"host_count=jax.process_count(); {otherwise}"
+        )
+    if (ranks := torch_rank()) and ranks[1] > 1:
+        raise UsageError(
+            f"PyTorch runs {ranks[1]} ranks. Use prebatch.torch; or pass the rank as host_index and the world size "
+            f"as host_count; {otherwise}"
+        )
+    if (workers := loader_worker()) and workers[1] > 1:
+        raise UsageError(
+            f"Each of this DataLoader's {workers[1]} workers would give the same rows. Use prebatch.torch, which "
+            f"shares the steps among them; or give each its own host_index and host_count; {otherwise}"
+        )
+
+
+def torch_rank() -> tuple[int, int] | None:
+    """This process's rank and the world size: from `torch.distributed` or, before that starts, from torchrun."""
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return distributed.get_rank(), distributed.get_world_size()
+    rank, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+    return (int(rank), int(size)) if rank.isdecimal() and size.isdecimal() else None
+
+
+def loader_worker() -> tuple[int, int] | None:
+    """Inside a worker of PyTorch's DataLoader: its number, and how many there are."""
+    data = sys.modules.get("torch.utils.data")
+    worker = data.get_worker_info() if data else None
+    return (worker.id, worker.num_workers) if worker else None
+
+
+def _jax_processes() -> int:
     jax, bridge = sys.modules.get("jax"), sys.modules.get("jax._src.xla_bridge")
     if jax is None:
-        return
+        return 1
+    if hasattr(jax.distributed, "is_initialized"):
+        has_joined = jax.distributed.is_initialized()
+    else:  # JAX 0.4 has no public way to ask.
+        has_joined = sys.modules["jax._src.distributed"].global_state.client is not None
     # Asking an idle JAX would start it and take the accelerator, and TensorFlow imports JAX wherever it is installed.
-    is_running = jax.distributed.is_initialized() or getattr(bridge, "backends_are_initialized", lambda: True)()
-    if is_running and jax.process_count() > 1:
-        raise UsageError(
-            f"JAX runs {jax.process_count()} processes. Pass host_index=jax.process_index() and "
-            "host_count=jax.process_count(); or host_index=0 and host_count=1 to read everything on each."
-        )
+    has_started = getattr(bridge, "backends_are_initialized", lambda: True)()
+    return jax.process_count() if has_joined or has_started else 1

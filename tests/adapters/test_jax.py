@@ -3,6 +3,7 @@
 import gc
 import itertools
 import pathlib
+import runpy
 import subprocess
 import sys
 
@@ -178,3 +179,12 @@ def test_bad_arguments_are_refused_at_once(root, tmp_path, sharding):
     }.items():
         with pytest.raises(prebatch.UsageError, match=message):
             call()
+
+
+def test_an_old_jax_is_named_by_the_adapter_and_does_not_stop_plain_loops(root, monkeypatch):
+    """JAX 0.4 has no `distributed.is_initialized`."""
+    monkeypatch.delattr(jax.distributed, "is_initialized")
+    assert len(next(prebatch.open(root).train(8))["label"]) == 8
+    monkeypatch.setattr(jax, "__version_info__", (0, 4, 30))
+    with pytest.raises(ImportError, match=r"needs JAX 0\.8 or later"):
+        runpy.run_path(prebatch.jax.placement.__file__)

@@ -15,6 +15,7 @@ import pytest
 
 import prebatch
 from prebatch.format import manifest
+from tests.datasets import write_dataset
 from tests.feed_data import SPLITS, assert_same, write_photos
 from tests.jax_host import AUGMENT, BATCH, SEED, WEIGHTS
 
@@ -138,3 +139,11 @@ def test_the_example_resumes_on_fewer_hosts_and_only_on_its_dataset(root, tmp_pa
     before = (tmp_path / "killed.npz").read_bytes()
     assert "fingerprint test, but this run has rebuilt" in alone("killed.npz", steps + 5, other, status=1)
     assert (tmp_path / "killed.npz").read_bytes() == before
+
+
+@pytest.mark.slow
+def test_the_example_evaluates_on_what_holdout_set_aside(tmp_path):
+    splits = {"train": SPLITS["train"], "val": SPLITS["validation"]}
+    root = write_dataset(tmp_path / "data", splits, recipe={"online": "0_to_1"}, classes=["red", "green", "blue"])
+    with job(1, 1, lambda *_: ["example", root, "--checkpoint", tmp_path / "run.npz", "--steps", 1]) as processes:
+        assert finish(processes).splitlines()[-1].startswith("val: ")
