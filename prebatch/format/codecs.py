@@ -12,8 +12,10 @@ import numpy as np
 import pyarrow as pa
 
 from prebatch.errors import PrebatchError
+from prebatch.format import blocks
 from prebatch.format.columns import Column
 
+BLOCKS = blocks.NAME
 JPEG = "jpeg"
 ORIGINAL = "original"
 COMPRESSORS = ("zstd", "lz4")
@@ -30,7 +32,7 @@ Frame = bytes | memoryview
 
 def require(name: str, column: Column) -> None:
     """Refuses a column that this install cannot decode."""
-    if column.codec not in (None, JPEG, ORIGINAL, *COMPRESSORS):
+    if column.codec not in (None, BLOCKS, JPEG, ORIGINAL, *COMPRESSORS):
         raise PrebatchError(
             f"Column {name!r} has the codec {column.codec!r}, which is newer than this. Upgrade prebatch."
         )
@@ -45,6 +47,8 @@ def row_decoder(column: Column) -> Callable[[Frame, np.ndarray], None]:
     """For a column of one shape: a function that decodes a frame into its row of the batch."""
     if column.codec == JPEG:
         return _jpeg_into
+    if column.codec == BLOCKS:
+        return lambda frame, row: blocks.decode(np.frombuffer(frame, np.uint8), column.shape, row)
     codec = pa.Codec(column.codec)
 
     def decompress_into(frame: Frame, row: np.ndarray) -> None:

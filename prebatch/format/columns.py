@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from prebatch.format import blocks
+
 STRING = "string"
 BYTES = "bytes"
 ANY_LENGTH = -1
@@ -44,13 +46,22 @@ class Column:
 
     @property
     def is_fixed_width(self) -> bool:
-        """Whether every stored row has `row_bytes` bytes."""
+        """Whether every row is stored as it is, in `row_bytes` bytes."""
         return self.is_numeric and self.codec is None
 
     @property
     def row_bytes(self) -> int:
         """The size of a numeric row in a batch."""
         return np.dtype(self.dtype).itemsize * math.prod(self.shape)
+
+    @property
+    def frame_bytes(self) -> int | None:
+        """The stored size of a row, if its codec gives all rows the same."""
+        return blocks.frame_bytes(self.shape) if self.codec == blocks.NAME else None
+
+    def __post_init__(self) -> None:
+        if self.codec == blocks.NAME and not blocks.suits(self.dtype, self.shape):
+            raise ValueError(f"{self} is not possible")
 
     def __str__(self) -> str:
         shape = f" [{','.join('?' if size < 0 else str(size) for size in self.shape)}]" if self.shape else ""
@@ -64,6 +75,8 @@ class Column:
         return cls(value["dtype"], tuple(value["shape"]), value["codec"])
 
     def arrow_type(self) -> pa.DataType:
+        if self.frame_bytes:
+            return pa.binary(self.frame_bytes)
         if self.codec or self.dtype == BYTES:
             return pa.binary()
         if self.dtype == STRING:

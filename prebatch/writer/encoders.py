@@ -9,7 +9,7 @@ import pyarrow as pa
 import simplejpeg
 
 from prebatch.errors import BadRecordError, UsageError, unknown
-from prebatch.format import codecs
+from prebatch.format import blocks, codecs
 from prebatch.format.columns import ANY_LENGTH, Column
 
 _MAX_JPEG_SIDE = 65_500
@@ -46,6 +46,20 @@ class Jpeg:
     def encode(self, value: Any) -> bytes:
         colours, subsampling = ("RGB", str(self.subsampling)) if value.shape[-1] == 3 else ("GRAY", "Gray")
         return simplejpeg.encode_jpeg(np.ascontiguousarray(value), self.quality, colours, subsampling, fastdct=False)
+
+
+@dataclasses.dataclass(frozen=True)
+class Blocks:
+    def column(self, plain: Column) -> Column:
+        if not blocks.suits(plain.dtype, plain.shape):
+            raise UsageError(
+                f"The blocks codec is lossy and takes uint8 [H,W,3] or [H,W,1] images of 1 to {blocks.MAX_SIDE:,} "
+                f"pixels a side, not {plain}. Use zstd or lz4."
+            )
+        return dataclasses.replace(plain, codec=codecs.BLOCKS)
+
+    def encode(self, value: Any) -> bytes:
+        return blocks.encode(value)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,7 +104,7 @@ class Original:
         return codecs.LOSSLESS.pack(codecs.LOSSLESS_TAG, *value.shape[:2]) + Zstd().encode(steps)
 
 
-ENCODERS: dict[str, Any] = {codecs.JPEG: Jpeg, "zstd": Zstd, "lz4": Lz4, codecs.ORIGINAL: Original}
+ENCODERS: dict[str, Any] = {codecs.BLOCKS: Blocks, codecs.JPEG: Jpeg, "zstd": Zstd, "lz4": Lz4, codecs.ORIGINAL: Original}
 
 
 def encoder(setting: str | Mapping[str, Any], kinds: Mapping[str, Any] = ENCODERS) -> Encoder:
