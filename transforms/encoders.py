@@ -24,7 +24,7 @@ class OriginalFile(encoders.Original):
             with contextlib.suppress(ValueError):
                 if np.array_equal(codecs.decode_original(source), value):
                     return bytes(source)
-        if source is None or not np.array_equal(images.decode_rgb(source), value):
+        if not images.is_as_decoded(value):
             raise UsageError(
                 "The original codec keeps an image file as it is, but this image was changed after decoding, or "
                 'came from no image file. Set preprocess to "" and crop and resize in online; or use the jpeg codec.'

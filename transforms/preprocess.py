@@ -9,9 +9,9 @@ import numpy as np
 
 from prebatch.errors import BadRecordError, UsageError
 from prebatch.ops.base import Batch, Context, DoesNotFitError, Op
+from prebatch.ops.canvas import ROLES, Canvas
 from prebatch.ops.geometry import RandomCrop, Resize
 from prebatch.ops.grammar import Call, parse
-from prebatch.ops.layout import ROLES, Layout
 from prebatch.ops.program import all_roles, steps_of
 from prebatch.ops.steps import Step, check_arguments
 from prebatch.ops.warp import group, run_group
@@ -58,7 +58,7 @@ class Preprocess:
                 if self._changes_geometry and size is None and (names := context.columns(result, *ROLES)):
                     first = result[names[0]]
                     if isinstance(first, np.ndarray):
-                        size = Layout.of({names[0]: first}, context).size
+                        size = Canvas.of({names[0]: first}, context).size
                 if not isinstance(run[0].op, _PluginOp):
                     _require_arrays(result, context, run[0])
                 result = run_group(run, result, context, kernel=resample_stored)

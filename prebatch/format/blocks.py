@@ -21,7 +21,11 @@ _SHIFTS = np.arange(0, 24, 3, dtype=np.int32)  # Of eight levels in three bytes.
 
 
 def suits(dtype: str, shape: Shape) -> bool:
-    return dtype == "uint8" and shape[2:] in ((3,), (1,)) and all(type(side) is int and 0 < side <= MAX_SIDE for side in shape)
+    return (
+        dtype == "uint8"
+        and shape[2:] in ((3,), (1,))
+        and all(type(side) is int and 0 < side <= MAX_SIDE for side in shape)
+    )
 
 
 def frame_bytes(shape: Shape) -> int:

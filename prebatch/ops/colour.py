@@ -8,7 +8,7 @@ import numpy as np
 
 from prebatch.errors import UsageError
 from prebatch.ops.base import Array, Batch, Context, Op, as_float
-from prebatch.ops.layout import Layout
+from prebatch.ops.canvas import Canvas
 
 
 class PixelOp(Op):
@@ -19,13 +19,13 @@ class PixelOp(Op):
     def __call__(self, batch: Batch, context: Context) -> Batch:
         result = dict(batch)
         # With no image column, this raises.
-        for name in context.columns(batch, "image") or Layout.of(batch, context, ("image",)).names:
-            layout = Layout.of({name: batch[name]}, context)
-            pixels = self.pixels(layout.with_channels(batch[name]), name, layout, context)
-            result[name] = layout.like(pixels, batch[name])
+        for name in context.columns(batch, "image") or Canvas.of(batch, context, ("image",)).names:
+            canvas = Canvas.of({name: batch[name]}, context)
+            pixels = self.pixels(canvas.with_channels(batch[name]), name, canvas, context)
+            result[name] = canvas.like(pixels, batch[name])
         return result
 
-    def pixels(self, x: Array, name: str, layout: Layout, context: Context) -> Array:
+    def pixels(self, x: Array, name: str, canvas: Canvas, context: Context) -> Array:
         raise NotImplementedError
 
 
@@ -35,7 +35,7 @@ class ValueRange(PixelOp):
     high: float
     rescales = True
 
-    def pixels(self, x: Array, name: str, layout: Layout, context: Context) -> Array:
+    def pixels(self, x: Array, name: str, canvas: Canvas, context: Context) -> Array:
         divisor = np.float32(255 / (self.high - self.low))
         x = np.divide(x, divisor, out=x) if context.may_overwrite(x) else as_float(x / divisor)
         if self.low:
@@ -48,14 +48,14 @@ class UnitRange(PixelOp):
 
     rescales = True
 
-    def pixels(self, x: Array, name: str, layout: Layout, context: Context) -> Array:
+    def pixels(self, x: Array, name: str, canvas: Canvas, context: Context) -> Array:
         return as_float(x * np.float32(1 / 255) if x.dtype.kind in "iu" else x)
 
 
 class Standardize(PixelOp):
     rescales = True
 
-    def pixels(self, x: Array, name: str, layout: Layout, context: Context) -> Array:
+    def pixels(self, x: Array, name: str, canvas: Canvas, context: Context) -> Array:
         x, axes = as_float(x), (-3, -2, -1)
         x = x - x.mean(axes, keepdims=True)
         deviation = context.xp.sqrt((x * x).mean(axes, keepdims=True))
@@ -68,7 +68,7 @@ class Normalize(PixelOp):
 
     rescales = needs_levels = True
 
-    def pixels(self, x: Array, name: str, layout: Layout, context: Context) -> Array:
+    def pixels(self, x: Array, name: str, canvas: Canvas, context: Context) -> Array:
         known = context.attributes.get("statistics") or {}
         statistics = known.get(name) or (known.get("image") if name == "video" else None)
         if not statistics:
@@ -95,9 +95,9 @@ class ToGray(PixelOp):
     def random(self) -> bool:  # type: ignore[override]
         return 0 < self.probability < 1
 
-    def pixels(self, x: Array, name: str, layout: Layout, context: Context) -> Array:
+    def pixels(self, x: Array, name: str, canvas: Canvas, context: Context) -> Array:
         x = as_float(x)
-        chosen = layout.draws(context).uniform(0)[..., None, None, None] < self.probability
+        chosen = canvas.draws(context).uniform(0)[..., None, None, None] < self.probability
         grey = sum(x[..., channel : channel + 1] for channel in range(x.shape[-1])) / x.shape[-1]
         return context.xp.where(chosen, grey, x)
 
@@ -105,8 +105,8 @@ class ToGray(PixelOp):
 class HsvNoise(PixelOp):
     random = needs_levels = True
 
-    def pixels(self, x: Array, name: str, layout: Layout, context: Context) -> Array:
-        draws = layout.draws(context)
+    def pixels(self, x: Array, name: str, canvas: Canvas, context: Context) -> Array:
+        draws = canvas.draws(context)
         limits = (0.1, 2, 0.5, 0.1, 2, 0.5, 0.1)
         noise = [draws.uniform(number, -limit, limit) for number, limit in enumerate(limits)]
         return _per_image(context.xp, hsv_noise, _rgb(x, name), noise)
@@ -117,9 +117,9 @@ class InceptionColour(PixelOp):
 
     random = rescales = True
 
-    def pixels(self, x: Array, name: str, layout: Layout, context: Context) -> Array:
+    def pixels(self, x: Array, name: str, canvas: Canvas, context: Context) -> Array:
         if context.training:
-            draws = layout.draws(context)
+            draws = canvas.draws(context)
             noise = [draws.uniform(0, -32 / 255, 32 / 255), draws.uniform(1, 0.5, 1.5)]
             x = _per_image(context.xp, brighten_and_saturate, _rgb(x, name), noise)
         x = x - np.float32(0.5)

@@ -8,8 +8,8 @@ import numpy as np
 from prebatch.errors import UsageError
 from prebatch.ops.base import Batch, Context, DoesNotFitError, Op, as_float, choice, flag, integer, number, size_of
 from prebatch.ops.boxes import BoxLimits
+from prebatch.ops.canvas import Canvas
 from prebatch.ops.geometry import FixedCrop, RandomBox, RandomCrop, Resize, ResizeSmall
-from prebatch.ops.layout import Layout
 from prebatch.ops.taps import METHODS
 
 
@@ -77,14 +77,14 @@ class CropOrPad(Op):
 
     def __call__(self, batch: Batch, context: Context) -> Batch:
         height, width = size_of(self.height, self.width)
-        layout = Layout.of(batch, context)
-        if not self.allow_crop and (layout.size[0] > height or layout.size[1] > width):
-            raise DoesNotFitError(f"the image is {layout.size[0]}x{layout.size[1]}, and allow_crop is False.")
-        result = _with_padding_mask(batch, layout, context)
-        margins = [(0, max(height - layout.size[0], 0)), (0, max(width - layout.size[1], 0)), (0, 0)]
-        for name in {*layout.names, "padding_mask"}:
-            kept = layout.with_channels(result[name])[..., :height, :width, :]
-            result[name] = layout.like(context.xp.pad(kept, [(0, 0)] * len(layout.leading) + margins), result[name])
+        canvas = Canvas.of(batch, context)
+        if not self.allow_crop and (canvas.size[0] > height or canvas.size[1] > width):
+            raise DoesNotFitError(f"the image is {canvas.size[0]}x{canvas.size[1]}, and allow_crop is False.")
+        result = _with_padding_mask(batch, canvas, context)
+        margins = [(0, max(height - canvas.size[0], 0)), (0, max(width - canvas.size[1], 0)), (0, 0)]
+        for name in {*canvas.names, "padding_mask"}:
+            kept = canvas.with_channels(result[name])[..., :height, :width, :]
+            result[name] = canvas.like(context.xp.pad(kept, [(0, 0)] * len(canvas.leading) + margins), result[name])
         return result
 
 
@@ -102,10 +102,10 @@ class ImageToVideo(Op):
         if "video" in batch and not (self.force_overwrite and "image" in batch):
             return dict(batch)
         result = {name: value for name, value in batch.items() if name != "video"}
-        layout = Layout.of(result, context)
-        main = "image" if "image" in layout.names else layout.names[0]
-        for name in layout.names:
-            value = layout.with_channels(result.pop(name)) if name == main else result[name]
+        canvas = Canvas.of(result, context)
+        main = "image" if "image" in canvas.names else canvas.names[0]
+        for name in canvas.names:
+            value = canvas.with_channels(result.pop(name)) if name == main else result[name]
             result["video" if name == main else name] = context.xp.expand_dims(value, len(context.rows))
         return result
 
@@ -118,29 +118,29 @@ class VideoFromTfds(Op):
     def __call__(self, batch: Batch, context: Context) -> Batch:
         if "video" not in batch:
             raise UsageError("there is no 'video' column. Put tfds_image_to_tfds_video before it.")
-        layout, video = Layout.of(batch, context), batch["video"]
+        canvas, video = Canvas.of(batch, context), batch["video"]
         result = {name: value for name, value in batch.items() if name.startswith("_")}
-        for name in layout.names:
+        for name in canvas.names:
             value, role = batch[name], context.roles[name]
             if role == "image":
                 value = as_float(value * np.float32(1 / 255))
             elif role == "depth":
-                value = as_float(layout.with_channels(value))
+                value = as_float(canvas.with_channels(value))
             else:
-                value = value[..., 0] if layout.has_channels(value) and value.shape[-1] == 1 else value
+                value = value[..., 0] if canvas.has_channels(value) and value.shape[-1] == 1 else value
                 value = value.astype(np.uint8 if name == "padding_mask" else np.int32)
             result[name] = value
         shape = context.per_row(np.array(video.shape[len(context.rows) :], np.int32))
         if "height" in batch and "width" in batch:
             for axis, name in ((1, "height"), (2, "width")):
                 shape = context.xp.where(np.arange(4) == axis, batch[name].astype(np.int32)[..., None], shape)
-        return {**_with_padding_mask(result, layout, context), "shape": shape}
+        return {**_with_padding_mask(result, canvas, context), "shape": shape}
 
 
-def _with_padding_mask(batch: Batch, layout: Layout, context: Context) -> Batch:
+def _with_padding_mask(batch: Batch, canvas: Canvas, context: Context) -> Batch:
     if "padding_mask" in batch:
         return dict(batch)
-    plane = layout.with_channels(batch[layout.names[0]])[..., 0]
+    plane = canvas.with_channels(batch[canvas.names[0]])[..., 0]
     return {**batch, "padding_mask": context.xp.ones_like(plane, np.uint8)}
 
 

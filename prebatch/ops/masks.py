@@ -7,7 +7,7 @@ import numpy as np
 
 from prebatch.errors import UsageError
 from prebatch.ops.base import Array, Batch, Context, Op, integer, number
-from prebatch.ops.layout import Layout
+from prebatch.ops.canvas import Canvas
 
 MAX_INSTANCES = 4096
 
@@ -56,10 +56,10 @@ class DeleteSmallMasks(MaskOp):
 
     def renumber(self, ids: Array, context: Context) -> Array:
         xp, candidates = context.xp, np.arange(self.max_instances, dtype=np.int32)
-        layout = Layout.of({"mask": ids}, dataclasses.replace(context, roles={"mask": "mask"}))
-        if any(size != 1 for size in layout.leading[len(context.rows) :]):
+        canvas = Canvas.of({"mask": ids}, dataclasses.replace(context, roles={"mask": "mask"}))
+        if any(size != 1 for size in canvas.leading[len(context.rows) :]):
             raise UsageError("it works on single frames, and these masks have several.")
-        flat = ids.reshape(*context.rows, layout.size[0] * layout.size[1]).astype(np.int32)
+        flat = ids.reshape(*context.rows, canvas.size[0] * canvas.size[1]).astype(np.int32)
         flat = xp.where((flat >= 0) & (flat < self.max_instances), flat, 0)
         if xp is np:
             counts = np.apply_along_axis(np.bincount, -1, flat, minlength=self.max_instances)

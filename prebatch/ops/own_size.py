@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from prebatch.ops.base import Batch, Context, DoesNotFitError, is_numeric
+from prebatch.ops.canvas import ROLES
 from prebatch.ops.geometry import FiveCrops, FixedCrop, RandomCrop
-from prebatch.ops.layout import ROLES
 from prebatch.ops.steps import Step
 from prebatch.ops.warp import run_group
 

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 
 from prebatch.errors import UsageError, unknown
 from prebatch.format.columns import DEFAULT_ROLES
+from prebatch.ops.canvas import ROLES
 from prebatch.ops.grammar import Call, parse
-from prebatch.ops.layout import ROLES
 from prebatch.ops.names import DIALECTS
 from prebatch.ops.s4l import MAX_VIEWS
 from prebatch.ops.steps import Step, bind

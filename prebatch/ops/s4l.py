@@ -8,9 +8,9 @@ import numpy as np
 from prebatch.errors import UsageError
 from prebatch.ops.base import Batch, Context, DoesNotFitError, Op, choice, integer, number, size_of
 from prebatch.ops.boxes import BoxLimits
+from prebatch.ops.canvas import Canvas
 from prebatch.ops.colour import InceptionColour, ToGray, UnitRange, ValueRange
 from prebatch.ops.geometry import FiveCrops, FixedCrop, Flip, RandomBox, RandomCrop, Repeat, Resize, ResizeSmall
-from prebatch.ops.layout import Layout
 from prebatch.ops.taps import CORNER_ALIGNED, METHODS
 
 MAX_VIEWS = 1024
@@ -89,13 +89,13 @@ class Rotate(Op):
     views = 4
 
     def __call__(self, batch: Batch, context: Context) -> Batch:
-        layout, xp = Layout.of(batch, context), context.xp
-        if layout.size[0] != layout.size[1]:
-            raise DoesNotFitError(f"it needs square images, not {layout.size[0]}x{layout.size[1]}. Crop first.")
-        at = len(layout.leading)
+        canvas, xp = Canvas.of(batch, context), context.xp
+        if canvas.size[0] != canvas.size[1]:
+            raise DoesNotFitError(f"it needs square images, not {canvas.size[0]}x{canvas.size[1]}. Crop first.")
+        at = len(canvas.leading)
         turned = {
             name: xp.stack([xp.rot90(batch[name], turns, (at, at + 1)) for turns in range(4)], at)
-            for name in layout.names
+            for name in canvas.names
         }
         return {**batch, **turned, "label": context.per_row(np.arange(4, dtype=np.int32))}
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from prebatch.errors import UsageError
 from prebatch.ops.base import MAX_SIDE, Array, Batch, Context, DoesNotFitError, as_float
+from prebatch.ops.canvas import Canvas
 from prebatch.ops.geometry import Move, RandomBox, ResizeSmall
-from prebatch.ops.layout import Layout
 from prebatch.ops.resample import resample
 from prebatch.ops.steps import Step
 from prebatch.ops.view import Axis, View
@@ -54,12 +54,12 @@ def run_group(
         with steps[0].named():
             return steps[0].op(batch, steps[0].within(context))
     with steps[0].named():
-        layout = Layout.of(batch, context)
-    view = _whole(layout)
+        canvas = Canvas.of(batch, context)
+    view = _whole(canvas)
     # Without a crop or a resize to one size, photos of many shapes could not share a batch.
     if squeezed and any(step.op.fixes_size for step in steps):
         if "height" in batch and "width" in batch:
-            view = dataclasses.replace(view, original=_original_size(batch, layout, context))
+            view = dataclasses.replace(view, original=_original_size(batch, canvas, context))
         elif any(isinstance(step.op, RandomBox | ResizeSmall) for step in steps):
             warnings.warn(_NO_SIZES, stacklevel=2)
     for step in steps:
@@ -67,45 +67,45 @@ def run_group(
         with step.named():
             if move.resizes and view.methods:
                 if view.has_one_size or view.x.mirror is not None:
-                    batch = _render(batch, layout, view, context, kernel)
-                    layout = Layout.of(batch, context)
-                    view = _whole(layout)
+                    batch = _render(batch, canvas, view, context, kernel)
+                    canvas = Canvas.of(batch, context)
+                    view = _whole(canvas)
                 else:
                     view = View(view.y.as_if_stored(), view.x.as_if_stored(), view.views)
             view = move.move(view, step.within(context))
     with steps[-1].named():
-        return _render(batch, layout, view, context, kernel)
+        return _render(batch, canvas, view, context, kernel)
 
 
-def _whole(layout: Layout) -> View:
-    return View(Axis.whole(layout.size[0]), Axis.whole(layout.size[1]), layout.views)
+def _whole(canvas: Canvas) -> View:
+    return View(Axis.whole(canvas.size[0]), Axis.whole(canvas.size[1]), canvas.views)
 
 
-def _original_size(batch: Batch, layout: Layout, context: Context) -> tuple[Array, Array]:
+def _original_size(batch: Batch, canvas: Canvas, context: Context) -> tuple[Array, Array]:
     height, width = (
         # Padding rows have a size of 0.
-        context.xp.where(batch[name] > 0, batch[name], stored).astype(np.int32)[(..., *[None] * len(layout.views))]
-        for name, stored in zip(("height", "width"), layout.size, strict=True)
+        context.xp.where(batch[name] > 0, batch[name], stored).astype(np.int32)[(..., *[None] * len(canvas.views))]
+        for name, stored in zip(("height", "width"), canvas.size, strict=True)
     )
     return height, width
 
 
-def _render(batch: Batch, layout: Layout, view: View, context: Context, kernel: Kernel | None) -> Batch:
+def _render(batch: Batch, canvas: Canvas, view: View, context: Context, kernel: Kernel | None) -> Batch:
     if not view.has_one_size:
         raise DoesNotFitError("the images differ in size here. Crop or resize them to one size first.")
     if view.methods and max(view.size) > MAX_SIDE:
         raise DoesNotFitError(f"the result would be {view.y.size}x{view.x.size}; the limit is {MAX_SIDE:,} a side.")
-    xp, added = context.xp, view.views[len(layout.views) :]
+    xp, added = context.xp, view.views[len(canvas.views) :]
     result = dict(batch)
-    for name in layout.names:
+    for name in canvas.names:
         role = context.roles[name]
         methods = view.methods and _METHOD_OF_ROLE.get(role, view.methods)
-        pixels = layout.with_channels(batch[name])[(..., *[None] * len(added), *[slice(None)] * 3)]
+        pixels = canvas.with_channels(batch[name])[(..., *[None] * len(added), *[slice(None)] * 3)]
         pixels = (kernel or resample)(xp, pixels, view, methods)
         if methods and role != "mask" and kernel is None:
             pixels = as_float(pixels)
-        shape = layout.leading + added + pixels.shape[-3:]
+        shape = canvas.leading + added + pixels.shape[-3:]
         if pixels.shape != shape:
             pixels = xp.broadcast_to(pixels, shape).copy()
-        result[name] = layout.like(pixels, batch[name])
+        result[name] = canvas.like(pixels, batch[name])
     return result

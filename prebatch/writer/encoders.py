@@ -104,7 +104,13 @@ class Original:
         return codecs.LOSSLESS.pack(codecs.LOSSLESS_TAG, *value.shape[:2]) + Zstd().encode(steps)
 
 
-ENCODERS: dict[str, Any] = {codecs.BLOCKS: Blocks, codecs.JPEG: Jpeg, "zstd": Zstd, "lz4": Lz4, codecs.ORIGINAL: Original}
+ENCODERS: dict[str, Any] = {
+    codecs.BLOCKS: Blocks,
+    codecs.JPEG: Jpeg,
+    "zstd": Zstd,
+    "lz4": Lz4,
+    codecs.ORIGINAL: Original,
+}
 
 
 def encoder(setting: str | Mapping[str, Any], kinds: Mapping[str, Any] = ENCODERS) -> Encoder:

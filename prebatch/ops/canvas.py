@@ -12,7 +12,7 @@ ROLES = ("image", "mask", "depth")
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
+class Canvas:
     """Each of `names` is [*leading, height, width], with or without a channel axis after that.
 
     `leading` is the batch's rows and then any stacked views or frames. `views` is the part after the rows as
@@ -25,7 +25,7 @@ class Layout:
     size: tuple[int, int]
 
     @classmethod
-    def of(cls, batch: Batch, context: Context, roles: tuple[str, ...] = ROLES) -> "Layout":
+    def of(cls, batch: Batch, context: Context, roles: tuple[str, ...] = ROLES) -> "Canvas":
         names = [
             name
             for name in context.columns(batch, *roles)
