@@ -1,13 +1,14 @@
 """A size-capped folder of downloaded stored batches, which processes can share."""
 
 import contextlib
+import errno
 import fcntl
 import os
 import re
 import warnings
 from collections.abc import Iterator
+from typing import Any
 
-import pyarrow as pa
 import xxhash
 
 from prebatch import storage
@@ -18,6 +19,7 @@ from prebatch.storage.local import PARTIAL_SUFFIX
 
 _LEDGER = "prebatch.usage"  # Holds the bytes in use, and is the lock for every change.
 _LEDGER_BYTES = 8
+_FULL_OR_BROKEN = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EROFS)
 _OURS = re.compile(rf"[0-9a-f]{{16}}-[0-9a-f]{{16}}\.batch(\.\w+{re.escape(PARTIAL_SUFFIX)})?")
 
 
@@ -32,12 +34,16 @@ class DiskCache:
         self._folder, self._capacity = folder, capacity
         self._prefix = xxhash.xxh3_64_hexdigest("".join(file.checksum for file in manifest.files.values()).encode())
         self._has_warned = False
+        self._evictable: list[FileInfo] = []
+        self._opened_ns = 0
         try:
             with self._locked() as ledger:
                 self._evictable = self._take_stock(ledger)
                 self._opened_ns = os.fstat(ledger).st_mtime_ns  # Files' times come from a clock that lags ours.
         except OSError as error:
-            raise UsageError(f"Cannot use {folder} as cache_dir: {error}.") from None
+            if error.errno not in _FULL_OR_BROKEN:
+                raise UsageError(f"Cannot use {folder} as cache_dir: {error}.") from None
+            self._warn(error)
 
     def get(self, checksum: int, size: int) -> bytes | None:
         """The caller checks what it gets."""
@@ -49,23 +55,42 @@ class DiskCache:
             os.utime(self._path(checksum))
         return data
 
-    def put(self, checksum: int, data: pa.Buffer) -> None:
-        path = self._path(checksum)
+    def get_into(self, checksum: int, buffer: Any) -> bool:
+        """Whether an entry of just that size filled the buffer. The caller checks what it gets."""
+        try:
+            with open(self._path(checksum), "rb") as file:
+                is_filled = file.readinto(buffer) == memoryview(buffer).nbytes and not file.read(1)
+        except OSError:
+            return False
+        with contextlib.suppress(OSError):
+            os.utime(self._path(checksum))
+        return is_filled
+
+    def put(self, checksum: int, data: Any) -> None:
+        path, size = self._path(checksum), memoryview(data).nbytes
         try:
             with self._locked() as ledger:
+                if not _read(ledger):  # The folder was emptied, or the disk had no room for the ledger.
+                    self._take_stock(ledger)
                 used = _read(ledger) - _remove(path)  # A damaged copy, or another process's of a moment ago.
-                while used + data.size > self._capacity and self._evictable:
+                while used + size > self._capacity and self._evictable:
                     found = storage.stat(self._evictable.pop().url)
                     if found and found.mtime_ns < self._opened_ns:
                         used -= _remove(found.url)
-                fits = used + data.size <= self._capacity
-                _write(ledger, used + data.size * fits)  # First, so that a crash errs on the side of the cap.
-                if fits:
-                    storage.write(path, data)
+                try:
+                    if used + size <= self._capacity:
+                        _write(ledger, used + size)  # First, so that a crash errs on the side of the cap.
+                        storage.write(path, data)
+                        used += size
+                finally:
+                    _write(ledger, used)
         except OSError as error:
-            if not self._has_warned:
-                self._has_warned = True
-                warnings.warn(f"Cannot add to the cache in {self._folder}: {error}. Reading goes on.", stacklevel=1)
+            self._warn(error)
+
+    def _warn(self, error: OSError) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            warnings.warn(f"Cannot add to the cache in {self._folder}: {error}. Reading goes on.", stacklevel=1)
 
     def _path(self, checksum: int) -> str:
         return storage.join(self._folder, f"{self._prefix}-{checksum:016x}.batch")

@@ -3,19 +3,26 @@
 import abc
 import contextlib
 import functools
+import itertools
 import os
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import BinaryIO, NamedTuple, TypeVar
 
+from prebatch import threads
 from prebatch.storage import session
 from prebatch.storage.base import FileInfo
+from prebatch.storage.failures import OutageError, StoreError, TransientError
 from prebatch.storage.http import HttpFiles
+from prebatch.storage.replies import Reply
 
 T = TypeVar("T")
 
-UPLOAD_TIMEOUTS = 12  # An upload's reply comes only once the store has put it all together.
+MARK = "prebatch-writer"  # The metadata by which a writer knows its own object.
+
+_UPLOAD_TIMEOUTS = 12  # An upload's reply comes only once the store has put it all together.
+_MAX_ANSWER_BYTES = 64 << 20  # A page of a thousand of the longest names is a tenth of it.
+_DELETERS = 8
 
 
 class Page(NamedTuple):
@@ -28,11 +35,32 @@ def bucket_and_key(url: str) -> tuple[str, str]:
     return bucket, key
 
 
+def send(method: str, address: str, headers: Mapping[str, str], body: Iterable[bytes], ca_bundle: str | None) -> Reply:
+    current = session.current()
+    timeout = current.policy.timeout * (_UPLOAD_TIMEOUTS if method in ("PUT", "POST") else 1)
+    return current.connections().send(method, address, headers, body, timeout, ca_bundle)
+
+
+def answer(reply: Reply) -> bytes:
+    """The body of a reply that is not a file."""
+    data = reply.read(_MAX_ANSWER_BYTES + 1)
+    if len(data) > _MAX_ANSWER_BYTES:
+        raise TransientError(f"the reply goes on past {_MAX_ANSWER_BYTES:,} bytes")
+    return data
+
+
+def retried(url: str, request: Callable[[], T]) -> T:
+    return session.current().retry(url, request)
+
+
 class BucketFiles(HttpFiles, abc.ABC):
-    """Each abstract method makes one try."""
+    """Each abstract method but `upload` makes one try."""
+
+    bulk_size: int
 
     @abc.abstractmethod
-    def describe(self, url: str) -> FileInfo: ...
+    def describe(self, url: str) -> tuple[FileInfo, str | None]:
+        """Also gives the object's mark."""
 
     @abc.abstractmethod
     def list_page(self, prefix: str, recursive: bool, token: str | None, limit: int) -> Page: ...
@@ -41,24 +69,22 @@ class BucketFiles(HttpFiles, abc.ABC):
     def upload(self, url: str, file: BinaryIO, size: int) -> None: ...
 
     @abc.abstractmethod
-    def upload_new(self, url: str, data: bytes, mark: str) -> None: ...
-
-    @abc.abstractmethod
-    def mark_of(self, url: str) -> str | None: ...
+    def upload_new(self, url: str, data: bytes, mark: str) -> None:
+        """Raises `FileExistsError` if the name is taken."""
 
     @abc.abstractmethod
     def delete(self, url: str) -> None: ...
 
     @abc.abstractmethod
-    def translating(self, url: str) -> AbstractContextManager[None]:
-        """Turns the library's errors into ours."""
+    def delete_together(self, urls: list[str]) -> bool:
+        """Whether all are gone."""
 
     def stat(self, url: str) -> FileInfo | None:
         with contextlib.suppress(FileNotFoundError):
             if bucket_and_key(url)[1]:
-                return self._call(url, lambda: self.describe(url))
+                return retried(url, lambda: self.describe(url))[0]
         with contextlib.suppress(FileNotFoundError):
-            if any(self._call(url, lambda: self.list_page(url.rstrip("/") + "/", True, None, 1))):
+            if any(retried(url, lambda: self.list_page(url.rstrip("/") + "/", True, None, 1))):
                 return FileInfo(url, 0, 0, is_folder=True)
         return None
 
@@ -78,36 +104,51 @@ class BucketFiles(HttpFiles, abc.ABC):
     def writing(self, url: str, durable: bool) -> Iterator[BinaryIO]:
         """Goes through a nameless local file, so that a failed upload can start again and a crash leaves nothing."""
         with tempfile.TemporaryFile() as spool:
-            with open(spool.fileno(), "wb", closefd=False) as file:
+            with open(spool.fileno(), "wb", closefd=False) as file:  # The caller may close it.
                 yield file
-            size = spool.seek(0, 2)
-
-            def upload() -> None:
-                os.lseek(spool.fileno(), 0, os.SEEK_SET)
-                with open(spool.fileno(), "rb", closefd=False) as file:  # The libraries close what they are given.
-                    self.upload(url, file, size)
-
-            self._call(url, upload)
+            self.upload(url, spool, spool.seek(0, 2))
 
     def create(self, url: str, data: bytes) -> bool:
         mark = os.urandom(16).hex()
         try:
-            self._call(url, lambda: self.upload_new(url, data, mark))
-        except FileExistsError:
-            with contextlib.suppress(FileNotFoundError):
-                return self._call(url, lambda: self.mark_of(url)) == mark
-            return False
+            retried(url, lambda: self.upload_new(url, data, mark))
+        except FileExistsError:  # Perhaps by an earlier try whose reply was lost.
+            return self.is_marked(url, mark)
         return True
+
+    def is_marked(self, url: str, mark: str) -> bool:
+        try:
+            return retried(url, lambda: self.describe(url))[1] == mark
+        except FileNotFoundError:
+            return False
 
     def remove(self, url: str) -> None:
         with contextlib.suppress(FileNotFoundError):
-            self._call(url, lambda: self.delete(url))
+            retried(url, lambda: self.delete(url))
+
+    def remove_all(self, urls: Iterable[str]) -> None:
+        left = iter(urls)
+        groups = iter(lambda: list(itertools.islice(left, self.bulk_size)), [])
+        for _ in threads.mapped(self._remove_group, groups, _DELETERS):
+            pass
+
+    def _remove_group(self, urls: list[str]) -> None:
+        """What a bulk call leaves is deleted file by file: some stores have none, and the error then names its file."""
+        try:
+            if len(urls) > 1 and retried(urls[0], lambda: self.delete_together(urls)):
+                return
+        except OutageError:
+            raise
+        except (StoreError, FileNotFoundError):
+            pass
+        for url in urls:
+            self.remove(url)
 
     def _pages(self, prefix: str, recursive: bool) -> Iterator[Page]:
-        token = None
+        token, seen = None, set()
         while True:
             try:
-                page = self._call(prefix, functools.partial(self.list_page, prefix, recursive, token, 1000))
+                page = retried(prefix, functools.partial(self.list_page, prefix, recursive, token, 1000))
             except FileNotFoundError:
                 if token is None:
                     return
@@ -115,10 +156,6 @@ class BucketFiles(HttpFiles, abc.ABC):
             yield page
             if not (token := page.next_token):
                 return
-
-    def _call(self, url: str, request: Callable[[], T]) -> T:
-        def attempt() -> T:
-            with self.translating(url):
-                return request()
-
-        return session.current().retry(url, attempt)
+            if token in seen:
+                raise StoreError(f"The listing of {prefix} goes round in a loop. Check the store's address.")
+            seen.add(token)

@@ -1,51 +1,105 @@
 """Files behind HTTP. Buckets are read the same way, at addresses that their libraries sign."""
 
 import email.utils
+import functools
 import io
 import re
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple, TypeVar
 
-import requests
-import urllib3
 import xxhash
 
 from prebatch.errors import UsageError
-from prebatch.storage import session
+from prebatch.storage import gzipped, session
 from prebatch.storage.base import FileInfo
+from prebatch.storage.connections import quoted
+from prebatch.storage.failures import StoreError, TransientError, error_for
 from prebatch.storage.ranges import Piece, RangeReader
-from prebatch.storage.session import TransientError
+from prebatch.storage.replies import Reply
 
-_CONTENT_RANGE = re.compile(r"bytes (\d+)-(-?\d+)/(\d+)")
-_READ_BYTES = 64 << 20  # At a time, since `read` allocates whatever a reply claims to hold.
-_NETWORK_ERRORS = (requests.ConnectionError, requests.Timeout, urllib3.exceptions.HTTPError)
+T = TypeVar("T")
+
+MAX_WHOLE_BYTES = 4 << 30  # Of a file that is read into memory with no length given.
+MAX_UNSTATED_BYTES = 1 << 30  # Of a reply that does not say how long it is.
+
+_CONTENT_RANGE = re.compile(r"bytes (\d{1,19})-(-?\d+)/(\d{1,19})")
+_ERROR_BYTES = 16 << 10
+_LONGEST_RETRY_AFTER = 60
+
+
+class Location(NamedTuple):
+    address: str
+    headers: Mapping[str, str]
+    ca_bundle: str | None = None
+
+
+class _Body(NamedTuple):
+    """A reply whose next byte is the first that was asked for."""
+
+    reply: Reply
+    size: int | None  # From there to the end of the file.
+    file_size: int | None
+
+    @property
+    def is_gzipped(self) -> bool:
+        return "gzip" in self.reply.headers.get("content-encoding", "").lower()
 
 
 class HttpFiles:
     access_advice = "Check that the file is public."
-    ca_bundle: str | None = None
 
-    def locate(self, url: str) -> tuple[str, dict[str, str]]:
-        """The address and headers with which to GET a file."""
-        return url, {}
+    def locate(self, url: str) -> Location:
+        """Where and how to GET a file."""
+        return Location(quoted(url), {})
+
+    def refusal(self, url: str, reply: Reply, text: str) -> Exception:
+        """The error for a reply with a bad status, whose body begins with `text`."""
+        return error_for(url, reply.status, reply.reason, self.access_advice, retry_after(reply))
 
     def read(self, url: str, offset: int, length: int | None) -> bytes:
-        data = self._piece(url, offset, length).data
-        return data[:0] if length == 0 else data
+        def take(body: _Body) -> bytes:
+            data = _bytes_of(url, body, length)
+            if not body.is_gzipped:
+                return data
+            is_whole = offset == 0 and (length is None or len(data) < length or len(data) == body.size)
+            if is_whole and gzipped.is_inflated(url, length):
+                data = gzipped.inflate(url, data, MAX_UNSTATED_BYTES + 1 if length is None else length)
+                _check_bound(url, len(data) if length is None else 0, MAX_UNSTATED_BYTES)
+            else:
+                gzipped.check_stored_bytes_serve(url)
+            return data
+
+        return self._fetch(url, offset, length, take)
 
     def read_into(self, url: str, offset: int, buffer: memoryview) -> int:
-        data = self.read(url, offset, len(buffer))
-        buffer[: len(data)] = data
-        return len(data)
+        def take(body: _Body) -> int:
+            if body.is_gzipped:
+                gzipped.check_stored_bytes_serve(url)
+            count = body.reply.readinto(buffer[: body.size])
+            _check_count(count, body, len(buffer))
+            return count
+
+        return self._fetch(url, offset, len(buffer), take)
 
     def open_read(self, url: str) -> BinaryIO:
-        return io.BufferedReader(RangeReader(url, lambda offset, length: self._piece(url, offset, length)))
+        patience = session.patience()  # A library may read the stream from threads of its own.
+
+        def take(length: int, body: _Body) -> Piece:
+            if body.is_gzipped:
+                gzipped.check_stored_bytes_serve(url)
+            return _piece_of(url, length, body)
+
+        def fetch(offset: int, length: int) -> Piece:
+            with session.patient(max(patience, session.patience())):
+                return self._fetch(url, offset, length, functools.partial(take, length))
+
+        return io.BufferedReader(RangeReader(url, fetch))
 
     def stat(self, url: str) -> FileInfo | None:
-        try:
-            piece = self._piece(url, 0, 1)  # Signed addresses and some servers allow no HEAD.
+        try:  # Signed addresses and some servers allow no HEAD.
+            piece = self._fetch(url, 0, 1, functools.partial(_piece_of, url, 1))
         except FileNotFoundError:
             return None
         return FileInfo(url, piece.file_size, piece.version)
@@ -56,39 +110,38 @@ class HttpFiles:
     def writing(self, url: str, durable: bool) -> AbstractContextManager[BinaryIO]:
         raise _read_only(url)
 
-    def remove(self, url: str) -> None:
-        raise _read_only(url)
-
     def create(self, url: str, data: bytes) -> bool:
         raise _read_only(url)
 
+    def remove(self, url: str) -> None:
+        raise _read_only(url)
+
     def remove_all(self, urls: Iterable[str]) -> None:
-        for url in urls:
-            self.remove(url)
+        raise _read_only(next(iter(urls)))
 
     def remove_empty_folders(self, url: str) -> None:
         """There are no folders apart from the files in them."""
 
-    def _piece(self, url: str, offset: int, length: int | None) -> Piece:
-        current = session.current()
-        return current.retry(url, lambda: self._get(current, url, offset, length))
+    def check(self, url: str, reply: Reply) -> None:
+        if reply.status >= 300:
+            raise self.refusal(url, reply, reply.read(_ERROR_BYTES).decode(errors="replace"))
 
-    def _get(self, current: session.Session, url: str, offset: int, length: int | None) -> Piece:
-        address, headers = self.locate(url)
-        last = "" if length is None else offset + max(length, 1) - 1
-        headers = {"Accept-Encoding": "identity", "Range": f"bytes={offset}-{last}", **headers}
-        try:
-            with current.connections().get(address, headers, current.policy.timeout, self.ca_bundle) as reply:
+    def _fetch(self, url: str, offset: int, length: int | None, take: Callable[[_Body], T]) -> T:
+        current = session.current()
+        span = f"bytes={offset}-{'' if length is None else offset + max(length, 1) - 1}"
+
+        def attempt() -> T:
+            address, headers, ca_bundle = self.locate(url)
+            headers = {"Accept-Encoding": "identity", "Range": span, **headers}
+            with current.connections().get(address, headers, current.policy.timeout, ca_bundle) as reply:
                 try:
-                    if reply.status_code not in (200, 206, 416):
-                        raise session.error_for(url, reply.status_code, reply.reason, self.access_advice)
-                    return _piece_of(url, reply, offset, length)
+                    if reply.status != 416:
+                        self.check(url, reply)
+                    return take(_body(url, reply, offset))
                 finally:
-                    current.traffic.add(bytes_fetched=reply.raw.tell())
-        except _NETWORK_ERRORS as error:
-            raise session.network_error(url, error) from None
-        except requests.RequestException as error:
-            raise session.StoreError(f"Cannot read {url}: {session.network_error(url, error)}.") from None
+                    current.traffic.add(bytes_fetched=reply.received)
+
+        return current.retry(url, attempt)
 
 
 def version_time(seconds: float, tag: object) -> int:
@@ -96,43 +149,63 @@ def version_time(seconds: float, tag: object) -> int:
     return int(seconds) * 10**9 + xxhash.xxh3_64_intdigest(str(tag).encode()) % 10**9
 
 
-def _piece_of(url: str, reply: requests.Response, offset: int, length: int | None) -> Piece:
-    modified = email.utils.parsedate_tz(reply.headers.get("Last-Modified", ""))
-    version = version_time(email.utils.mktime_tz(modified) if modified else 0, reply.headers.get("ETag"))
-    if reply.status_code == 416:  # The file ends at or before `offset`.
-        return Piece(b"", offset, version)
-    if reply.status_code == 200:
-        return Piece(*_from_whole_file(url, reply, offset, length), version)
-    span = _CONTENT_RANGE.fullmatch(reply.headers.get("Content-Range", ""))
+def retry_after(reply: Reply) -> float:
+    seconds = reply.headers.get("retry-after", "")
+    return min(float(seconds), _LONGEST_RETRY_AFTER) if seconds.isdecimal() else 0
+
+
+def _body(url: str, reply: Reply, offset: int) -> _Body:
+    if reply.status == 416:  # The file ends at or before `offset`.
+        return _Body(reply, 0, offset)
+    if reply.status == 200:
+        if offset:
+            warnings.warn(
+                f"{url.split('/')[2]} ignores range requests, so each read fetches its file from the start. "
+                "Use a server that supports them.",
+                stacklevel=1,
+            )
+        skipped = reply.skip(offset)
+        return _Body(reply, None if reply.length is None else reply.length - skipped, reply.length)
+    span = _CONTENT_RANGE.fullmatch(reply.headers.get("content-range", ""))
     if not span or int(span[1]) != offset:
-        raise TransientError(f"asked for the bytes from {offset:,}, but got {reply.headers.get('Content-Range')!r}")
-    file_size = int(span[3])
-    wanted = max(min(file_size - offset, file_size if length is None else length), 0)
-    data = b"".join(_body(reply, wanted))
-    if len(data) < wanted:
-        raise TransientError(f"the reply was cut after {len(data):,} of {wanted:,} bytes")
-    return Piece(data, file_size, version)
+        raise TransientError(f"asked for the bytes from {offset:,}, but got {reply.headers.get('content-range')!r}")
+    return _Body(reply, max(int(span[3]) - offset, 0), int(span[3]))
 
 
-def _from_whole_file(url: str, reply: requests.Response, offset: int, length: int | None) -> tuple[bytes, int]:
-    if offset:
-        warnings.warn(
-            f"{url.split('/')[2]} ignores range requests, so each read fetches its file from the start. "
-            "Use a server that supports them.",
-            stacklevel=1,
+def _bytes_of(url: str, body: _Body, length: int | None) -> bytes:
+    if body.size is None:
+        data = body.reply.read(MAX_UNSTATED_BYTES + 1 if length is None else min(length, MAX_UNSTATED_BYTES + 1))
+        _check_bound(url, len(data), MAX_UNSTATED_BYTES)
+        return data
+    if length is None:
+        _check_bound(url, length := body.size, MAX_WHOLE_BYTES)
+    data = body.reply.read(min(length, body.size))
+    _check_count(len(data), body, length)
+    return data
+
+
+def _piece_of(url: str, length: int, body: _Body) -> Piece:
+    data, reply, file_size = _bytes_of(url, body, length), body.reply, body.file_size
+    if file_size is None:
+        reply.skip(MAX_UNSTATED_BYTES + 1)
+        _check_bound(url, file_size := reply.received, MAX_UNSTATED_BYTES)
+    modified = email.utils.parsedate_tz(reply.headers.get("last-modified", ""))
+    return Piece(
+        data, file_size, version_time(email.utils.mktime_tz(modified) if modified else 0, reply.headers.get("etag"))
+    )
+
+
+def _check_count(count: int, body: _Body, length: int) -> None:
+    if body.size is not None and count < (wanted := min(body.size, length)):
+        raise TransientError(f"the reply was cut after {count:,} of {wanted:,} bytes")
+
+
+def _check_bound(url: str, size: int, bound: int) -> None:
+    if size > bound:
+        raise StoreError(
+            f"{url} goes on past {bound:,} bytes, the most that is read in one go. Check that it is the right file, "
+            "or copy it to a local disk."
         )
-    stated_size = reply.raw.length_remaining
-    skipped = sum(map(len, _body(reply, offset)))
-    data = b"".join(_body(reply, length))
-    if stated_size is None:
-        return data, skipped + len(data) + sum(map(len, _body(reply, None)))
-    return data, stated_size
-
-
-def _body(reply: requests.Response, limit: int | None) -> Iterator[bytes]:
-    while limit != 0 and (data := reply.raw.read(min(limit or _READ_BYTES, _READ_BYTES))):
-        limit = limit and limit - len(data)
-        yield data
 
 
 def _read_only(url: str) -> UsageError:

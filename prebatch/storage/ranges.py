@@ -4,10 +4,11 @@ import io
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from prebatch.storage.session import StoreError
+from prebatch.storage.failures import StoreError
 
 _FIRST_BLOCK = 64 << 10
 _LARGEST_BLOCK = 16 << 20
+_SMALL_FILE = 4 << 20  # Its second request brings all the rest.
 _NEAR = 512 << 10  # Reading through a gap this small is quicker than another round trip.
 
 
@@ -63,9 +64,14 @@ class RangeReader(io.RawIOBase):
         return data
 
     def _load(self, count: int) -> None:
-        gap = self._position - self._block_start - len(self._block)
-        ahead = 2 * len(self._block) if 0 <= gap <= _NEAR else 0
-        piece = self._fetch(self._position, min(max(count, ahead, _FIRST_BLOCK), _LARGEST_BLOCK))
+        kept, start = b"", self._position
+        if self._size <= _SMALL_FILE:
+            kept, start, length = self._block, 0, self._size - len(self._block)
+        else:
+            gap = self._position - self._block_start - len(self._block)
+            ahead = 4 * len(self._block) if 0 <= gap <= _NEAR else 0
+            length = min(max(count, ahead, _FIRST_BLOCK), _LARGEST_BLOCK)
+        piece = self._fetch(start + len(kept), length)
         if (piece.file_size, piece.version) != (self._size, self._version):
             raise StoreError(f"{self.name} was replaced while it was being read. Run again.")
-        self._block, self._block_start = piece.data, self._position
+        self._block, self._block_start = kept + piece.data, start

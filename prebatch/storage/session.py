@@ -10,9 +10,10 @@ import random
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
-from prebatch.errors import CorruptDataError, NoDatasetError, PrebatchError, UsageError
+from prebatch.errors import CorruptDataError, NoDatasetError, UsageError
+from prebatch.storage.failures import AccessError, OutageError, SignInError, TransientError
 
 if TYPE_CHECKING:
     from prebatch.storage.connections import Connections
@@ -21,45 +22,20 @@ T = TypeVar("T")
 
 _FIRST_PAUSE = 0.1
 _LONGEST_PAUSE = 8.0
-_TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
-_SYSTEM_MODULES = ("builtins", "socket", "ssl", "http.client")
+_SIGN_IN_RETRIES = 4
+_SETTINGS = ("AWS_", "GOOGLE_", "CLOUDSDK_", "STORAGE_EMULATOR_HOST", "PREBATCH_")
 
 _counting = threading.Lock()  # Not in `Traffic`, which is pickled with a dataset.
 _current: contextvars.ContextVar["Session | None"] = contextvars.ContextVar("session", default=None)
 _patience = contextvars.ContextVar("patience", default=0.0)
 
 
-class StoreError(PrebatchError, OSError):
-    """A request to a store failed for good."""
+def _unlock_in_child() -> None:
+    global _counting
+    _counting = threading.Lock()
 
 
-class AccessError(StoreError, PermissionError):
-    """A store refused our credentials, or the lack of them."""
-
-
-class TransientError(Exception):
-    """A failure that another try may get past."""
-
-
-def error_for(url: str, status: int, detail: object, access_advice: str) -> Exception:
-    """What an HTTP status means to a caller."""
-    cause = f"HTTP {status} {detail}".strip()
-    if status == 404:
-        return FileNotFoundError(2, f"No such file or bucket ({cause})", url)
-    if status == 412:
-        return FileExistsError(17, "File exists", url)
-    if status in (401, 403):
-        return AccessError(f"Access to {url} was refused ({cause}). {access_advice}")
-    return TransientError(cause) if status in _TRANSIENT_STATUSES else StoreError(f"{url}: {cause}.")
-
-
-def network_error(url: str, error: BaseException) -> Exception:
-    """Keeps only the system's own error under the libraries' wrappers, which are long and quote signed URLs."""
-    while type(error).__module__ not in _SYSTEM_MODULES and (cause := error.__cause__ or error.__context__):
-        error = cause
-    if type(error).__name__ == "SSLCertVerificationError":
-        return StoreError(f"Cannot trust the server of {url}: {error}. Name its authority in REQUESTS_CA_BUNDLE.")
-    return TransientError(f"{type(error).__name__}: {error}")
+os.register_at_fork(after_in_child=_unlock_in_child)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,37 +84,47 @@ class Session:
         self.policy = policy
         self.traffic = traffic or Traffic()
         self._closed = threading.Event()
-        self._lock = threading.RLock()  # The garbage collector may close a loop from a thread that holds it.
-        self._connections: Connections | None = None
+        self.environment = _environment()  # The key of the clients that these variables configure.
+        self._connections: dict[int, Connections] = {}  # By process: a forked child must leave its parent's alone.
 
     def connections(self) -> "Connections":
-        from prebatch.storage.connections import Connections
+        if not (found := self._connections.get(os.getpid())):
+            from prebatch.storage.connections import Connections
 
-        with self._lock:
-            if self._closed.is_set():
-                raise TransientError("reading was stopped")
-            self._connections = self._connections or Connections()
-            return self._connections
+            found = self._connections.setdefault(os.getpid(), Connections())
+        if self._closed.is_set():
+            raise TransientError("reading was stopped")
+        return found
 
     def retry(self, url: str, attempt: Callable[[], T]) -> T:
         """Repeats an attempt after transient failures, with pauses that grow and that differ between hosts."""
-        tries, pause, began = 0, _FIRST_PAUSE, time.monotonic()
+        tries, refusals, pause, since = 0, 0, _FIRST_PAUSE, math.inf
         while True:
             tries += 1
             try:
                 self.traffic.add(requests=1)
                 return attempt()
             except TransientError as error:
-                is_patient = self.policy.is_default and time.monotonic() - began < _patience.get()
+                since = min(since, time.monotonic())
+                is_patient = self.policy.is_default and time.monotonic() - since < _patience.get()
                 is_spent = tries > self.policy.retries and not is_patient
+                if isinstance(error, SignInError):
+                    refusals += 1
+                    if is_spent or refusals > _SIGN_IN_RETRIES:
+                        raise AccessError(str(error)) from None
+                pause = max(pause, min(2 * error.pause, _LONGEST_PAUSE))
                 # Not the shared generator: its sequence may be seeded, and belongs to the user's program.
-                if is_spent or self._closed.wait(pause * random.SystemRandom().uniform(0.5, 1)):
-                    raise StoreError(
+                if is_spent or self.wait(max(error.pause, pause * random.SystemRandom().uniform(0.5, 1))):
+                    raise OutageError(
                         f"Gave up on {url} after {tries} {'try' if tries == 1 else 'tries'}: {error}. Check the "
                         "address and the network, or raise PREBATCH_RETRIES or PREBATCH_TIMEOUT."
                     ) from None
             self.traffic.add(retries=1)
             pause = min(2 * pause, _LONGEST_PAUSE)
+
+    def wait(self, seconds: float) -> bool:
+        """Whether the session was closed meanwhile."""
+        return self._closed.wait(seconds)
 
     def reread(self, read_and_check: Callable[[], T]) -> T:
         """Repeats a download that fails its check: the damage may have happened on the way."""
@@ -162,10 +148,9 @@ class Session:
 
     def close(self) -> None:
         """Makes every read in progress, and every later one, fail at once."""
-        with self._lock:
-            self._closed.set()
-        if self._connections:
-            self._connections.close()
+        self._closed.set()
+        if found := self._connections.get(os.getpid()):
+            found.close()
 
 
 @contextlib.contextmanager
@@ -178,16 +163,18 @@ def patient(seconds: float) -> Iterator[None]:
         _patience.set(before)  # Not by token: a generator may be closed from another thread.
 
 
+def patience() -> float:
+    return _patience.get()
+
+
 def current() -> Session:
-    return _current.get() or _shared(os.getpid(), Policy.of())
+    return _current.get() or _shared(Policy.of(), _environment())
 
 
 @functools.cache
-def _shared(pid: int, policy: Policy) -> Session:
-    """One for each process, since a forked child must not use its parent's sockets."""
+def _shared(policy: Policy, environment: tuple[tuple[str, str], ...]) -> Session:
     return Session(policy)
 
 
-def environment(*prefixes: str) -> tuple[Any, ...]:
-    """A cache key for a client that these variables configure."""
-    return os.getpid(), *((name, os.environ[name]) for name in os.environ if name.startswith(prefixes))
+def _environment() -> tuple[tuple[str, str], ...]:
+    return tuple((name, os.environ.get(name, "")) for name in os.environ if name.startswith(_SETTINGS))

@@ -92,3 +92,19 @@ def test_a_broken_cache_folder(url, tmp_path):
         assert read(ds) == (BATCHES, 0)
     with pytest.raises(prebatch.UsageError, match="as cache_dir"):
         prebatch.open(f"{url}/0", cache_dir=tmp_path / "cache")
+
+
+def test_a_disk_that_is_already_full_warns_and_fills_once_there_is_room(url, tmp_path):
+    """With a limit of no bytes the kernel refuses every write to a file, as on a full disk."""
+    program = f"""
+import resource, prebatch
+limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+resource.setrlimit(resource.RLIMIT_FSIZE, (0, limits[1]))
+ds = prebatch.open("{url}/0", cache_dir={str(tmp_path)!r}, cache_bytes={5 * ENTRY})
+for _ in range(3):
+    print(sum(len(batch["x"]) for batch in ds.eval(4)), ds.stats()["cache_hits"])
+    resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+"""
+    done = subprocess.run([sys.executable, "-B", "-c", program], capture_output=True, text=True, check=True)
+    assert done.stdout.splitlines() == ["40 0", "40 0", "40 5"]
+    assert done.stderr.count("UserWarning: Cannot add to the cache") == 1

@@ -1,0 +1,53 @@
+"""The ways in which a request fails, and which of them another try may get past."""
+
+from prebatch.errors import PrebatchError
+
+_TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
+_SYSTEM_MODULES = ("builtins", "socket", "ssl", "http.client")
+
+
+class StoreError(PrebatchError, OSError):
+    """A request to a store failed for good."""
+
+
+class AccessError(StoreError, PermissionError):
+    """A store refused our credentials, or the lack of them."""
+
+
+class OutageError(StoreError):
+    """The retries ran out."""
+
+
+class TransientError(Exception):
+    """A failure that another try may get past, no sooner than in `pause` seconds."""
+
+    def __init__(self, cause: str, pause: float = 0) -> None:
+        super().__init__(cause)
+        self.pause = pause
+
+
+class SignInError(TransientError):
+    """Credentials that were refused or could not be renewed. It gets few tries, since it often lasts."""
+
+
+def error_for(url: str, status: int, detail: object, access_advice: str, pause: float = 0) -> Exception:
+    """What an HTTP status means to a caller."""
+    cause = f"HTTP {status} {detail}".strip().rstrip(".")
+    if status == 404:
+        return FileNotFoundError(2, f"No such file or bucket ({cause})", url)
+    if status == 412:
+        return FileExistsError(17, "File exists", url)
+    if status in (401, 403):
+        return (SignInError if status == 401 else AccessError)(
+            f"Access to {url} was refused ({cause}). {access_advice}"
+        )
+    return TransientError(cause, pause) if status in _TRANSIENT_STATUSES else StoreError(f"{url}: {cause}.")
+
+
+def network_error(url: str, error: BaseException) -> Exception:
+    """Keeps only the system's own error under the libraries' wrappers, which are long and quote signed URLs."""
+    while type(error).__module__ not in _SYSTEM_MODULES and (cause := error.__cause__ or error.__context__):
+        error = cause
+    if type(error).__name__ == "SSLCertVerificationError":
+        return StoreError(f"Cannot trust the server of {url}: {error}. Name its authority in REQUESTS_CA_BUNDLE.")
+    return TransientError(f"{type(error).__name__}: {error}")
