@@ -51,7 +51,7 @@ class Incoming(io.RawIOBase):
 class Reply:
     """Its head has been read. `release` is told at the end whether the connection can serve another request."""
 
-    def __init__(self, stream: io.BufferedReader, has_body: bool, release: Callable[[bool], None]) -> None:
+    def __init__(self, stream: "io.BufferedReader[Incoming]", has_body: bool, release: Callable[[bool], None]) -> None:
         self._stream, self._release = stream, release
         self._head_left = _MAX_HEAD_BYTES
         self.status = self.received = 0
