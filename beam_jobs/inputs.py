@@ -1,12 +1,13 @@
-"""Turns `--input` into files: a file, a folder, a glob, or a shard spec such as `train@128`."""
+"""Turns `--input` into files: a file, a folder, a glob, or a shard spec such as `train@128` or `{000..127}.tar`."""
 
 import collections
 import contextlib
 import contextvars
 import fnmatch
 import itertools
+import math
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from prebatch import storage
 from prebatch.errors import InputError
@@ -16,11 +17,15 @@ SHARD = re.compile(r"(?P<stem>.*?)(?P<index>\d+)-of-(?P<count>\d+)(?P<suffix>\D.
 
 _SHARD_SPEC = re.compile(r"(?P<stem>.+)@(?P<count>\d+|\*)(?P<suffix>\..*|)")
 _WILDCARD = re.compile(r"[*?\[]")
+_BRACES = re.compile(r"\{(?:(?P<first>\d{1,18})\.\.(?P<last>\d{1,18})|(?P<choices>[^{}]*,[^{}]*))\}")
+_MAX_NAMES = 1_000_000
 _CLUTTER = frozenset({"__macosx", "thumbs.db", "desktop.ini", "_success"})
 _set_aside = contextvars.ContextVar[tuple[str, ...]]("set_aside", default=())
 
 
-def find_files(input: str, keep: Callable[[FileInfo], bool] | None = None, *, in_shards: bool = True) -> list[FileInfo]:
+def find_files(
+    input: str, keep: Callable[[FileInfo], bool] | None = None, *, in_shards: bool = True, may_be_absent: bool = False
+) -> list[FileInfo]:
     """The files that `input` names, sorted; a folder is searched at every depth.
 
     Hidden files are skipped, and so are those that `keep` refuses, unless `input` is that very file.
@@ -32,10 +37,14 @@ def find_files(input: str, keep: Callable[[FileInfo], bool] | None = None, *, in
         return [found]
     if found:
         files = storage.walk(url)
+    elif _braces(url):
+        files, in_shards = _expanded(url, may_be_absent), False
     elif spec := _SHARD_SPEC.fullmatch(storage.name(url)):
-        files = _shards(storage.parent(url), spec)
+        files = _shards(storage.parent(url), spec, may_be_absent)
     elif _WILDCARD.search(url):
         files, pattern = storage.glob(url), storage.name(url)
+    elif may_be_absent:
+        return []
     else:
         raise InputError(f"No input found: {url} does not exist.")
     root = root_of(url)
@@ -63,8 +72,27 @@ def root_of(input: str) -> str:
     url = storage.absolute(input)
     if found := storage.stat(url):
         return url if found.is_folder else storage.parent(url)
-    wildcard = _WILDCARD.search(url)
-    return storage.parent(url[: wildcard.end()] if wildcard else url)
+    starts = [found.start() + 1 for found in (_WILDCARD.search(url), _braces(url)) if found]
+    return storage.parent(url[: min(starts, default=None)])
+
+
+def is_set_aside(folder: str) -> bool:
+    """Whether a folder is, or holds, something that listings leave out."""
+    return any((url + "/").startswith(folder + "/") for url in _set_aside.get())
+
+
+def refuse_overlap(inputs: Sequence[str], files: Sequence[Sequence[FileInfo]]) -> None:
+    """Checks that each of several inputs adds files, and that no file would be stored twice under two keys."""
+    owners: dict[str, int] = {}
+    for place, found in enumerate(files if len(inputs) > 1 else ()):
+        if not found:
+            raise InputError(f"No input found in {inputs[place]}. Leave that --input out, or correct it.")
+        for file in found:
+            if (owner := owners.setdefault(file.url, place)) != place:
+                raise InputError(
+                    f"Duplicate keys or rows: {file.url} is both in {inputs[owner]} and in {inputs[place]}. "
+                    "Give each file once."
+                )
 
 
 def relative(url: str, root: str) -> str:
@@ -82,7 +110,50 @@ def empty_warning(file: FileInfo) -> str:
     return f"{file.url} is empty (0 bytes) and adds no examples. Fetch it again if it should have some."
 
 
-def _shards(folder: str, spec: re.Match[str]) -> list[FileInfo]:
+def _braces(url: str) -> re.Match[str] | None:
+    """The first braces of a pattern. Those in the name of a folder that exists are part of that name."""
+    for found in _BRACES.finditer(url):
+        if (slash := url.find("/", found.end())) < 0 or not storage.stat(url[:slash]):
+            return found
+    return None
+
+
+def _names(url: str) -> list[str]:
+    """What a shell makes of `{08..10}` and `{a,b}`."""
+    parts: list[Sequence[object]] = []
+    formats, end = [], 0
+    start = found.start() if (found := _braces(url)) else len(url)
+    for found in _BRACES.finditer(url, start):
+        if found["choices"]:
+            options: Sequence[object] = found["choices"].split(",")
+            width = 0
+        else:
+            ends = found.group("first", "last")
+            options = range(min(map(int, ends)), max(map(int, ends)) + 1)
+            width = max(map(len, ends)) if any(len(text) > 1 and text[0] == "0" for text in ends) else 0
+        parts += [[url[end : found.start()]], options]
+        formats += [0, width]
+        end = found.end()
+    if math.prod(map(len, parts)) > _MAX_NAMES:
+        raise InputError(f"{url} stands for over {_MAX_NAMES:,} names. Give their folder, or a glob.")
+    return ["".join(map(str.zfill, map(str, chosen), formats)) + url[end:] for chosen in itertools.product(*parts)]
+
+
+def _expanded(url: str, may_be_absent: bool) -> list[FileInfo]:
+    """Every name must exist. Where a store can list, one listing spares a request for each."""
+    names, files = _names(url), set()
+    folders = {storage.parent(name) for name in names}
+    can_list = len(folders) == 1 and not url.startswith(("http://", "https://")) and not _WILDCARD.search(url)
+    listed = {file.url: file for file in storage.walk(folders.pop(), depth=1)} if can_list else {}
+    for name in names:
+        found = [listed[name]] if name in listed else find_files(name, in_shards=False, may_be_absent=True)
+        if not (found or may_be_absent):
+            raise InputError(f"{name} is missing from {url}. Fetch it, or narrow the pattern.")
+        files.update(found)
+    return sorted(files)
+
+
+def _shards(folder: str, spec: re.Match[str], may_be_absent: bool) -> list[FileInfo]:
     def belongs(file: FileInfo) -> bool:
         shard = SHARD.fullmatch(storage.name(file.url))
         return (
@@ -93,7 +164,7 @@ def _shards(folder: str, spec: re.Match[str]) -> list[FileInfo]:
         )
 
     files = list(filter(belongs, storage.walk(folder, depth=1)))
-    if not files:
+    if not (files or may_be_absent):
         first = f"{spec['stem']}-00000-of-{spec['count'].replace('*', 'NNNNN').zfill(5)}{spec['suffix']}"
         raise InputError(f"No input found: {spec[0]} stands for files like {first}, and {folder} has none.")
     if len({re.sub(r"\d+-of-\d+", "", file.url) for file in files}) > 1:

@@ -8,10 +8,11 @@ import tarfile
 import zipfile
 import zlib
 from collections.abc import Iterator
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
 from beam_jobs import inputs
 from beam_jobs.formats import compression
+from beam_jobs.formats.section import Section
 from prebatch import storage
 from prebatch.errors import InputError
 
@@ -60,7 +61,7 @@ def entries(url: str) -> Iterator[tuple[str, IO[bytes]]]:
     else:
         with open_seekable(url) as stream:
             for member in tar_members(stream, url):
-                yield member.name, io.BufferedReader(Section(stream, member, url))
+                yield member.name, io.BufferedReader(section(stream, member))
 
 
 def open_seekable(url: str) -> IO[bytes]:
@@ -152,42 +153,17 @@ def read_member(stream: IO[bytes], member: Member) -> bytes:
     stream.seek(member.offset)
     data = _unzip(stream, member, *member.zipped) if member.zipped else stream.read(member.size)
     if len(data) != member.size:
-        raise InputError(f"{member.url} is cut short in {member.name}. {_FETCH_AGAIN}")
+        raise _cut_in(member)
     return data
 
 
-class Section(io.RawIOBase):
+def section(stream: IO[bytes], member: Member) -> Section:
     """One member of an open tar, as a file of its own."""
+    return Section(stream, member.offset, member.size, lambda: _cut_in(member))
 
-    def __init__(self, stream: IO[bytes], member: Member, label: str) -> None:
-        self._stream, self._member, self._label, self._position = stream, member, label, 0
 
-    def readable(self) -> bool:
-        return True
-
-    def tell(self) -> int:
-        return self._position
-
-    def seek(self, position: int, whence: int = io.SEEK_SET) -> int:
-        self._position = position + (0, self._position, self._member.size)[whence]
-        return self._position
-
-    def read(self, size: int = -1) -> bytes:
-        left = max(self._member.size - self._position, 0)
-        size = left if size < 0 else min(size, left)
-        if not size:
-            return b""
-        self._stream.seek(self._member.offset + self._position)
-        data = self._stream.read(size)
-        if len(data) < size:
-            raise InputError(f"{self._label} is cut short in {self._member.name}. {_FETCH_AGAIN}")
-        self._position += size
-        return data
-
-    def readinto(self, buffer: Any) -> int:
-        data = self.read(len(buffer))
-        buffer[: len(data)] = data
-        return len(data)
+def _cut_in(member: Member) -> InputError:
+    return InputError(f"{member.url} is cut short in {member.name}. {_FETCH_AGAIN}")
 
 
 class _ForwardSeeker(contextlib.AbstractContextManager["_ForwardSeeker"]):

@@ -11,6 +11,7 @@ import pydantic
 import zstandard
 from zlib_ng import zlib_ng
 
+from beam_jobs.formats.section import Section
 from prebatch import storage
 from prebatch.errors import InputError
 
@@ -28,7 +29,11 @@ def _spelling(value: Any) -> Any:
 # The type of a source's `compression` key.
 Compression = Annotated[Kind, pydantic.BeforeValidator(_spelling)]
 
+# Where in a file to start and to stop.
+Span = tuple[int, int]
+
 HEAD_BYTES = 4096
+_ONE_REQUEST_BYTES = 16 << 20
 _CHUNK_BYTES = 256 << 10
 _INPUT_BYTES = 128 << 10  # Small, because what is left of it is copied after each step.
 _MARKS: dict[Kind, re.Pattern[bytes]] = {
@@ -46,12 +51,12 @@ _MAX_WINDOW_BYTES = 2 << 30  # What `zstd --long=31` asks for.
 class Stream(io.BufferedReader):
     """A file's inflated bytes. Reading raises `InputError` where the file is damaged or cut short."""
 
-    def __init__(self, file: BinaryIO, url: str, compression: Kind) -> None:
+    def __init__(self, file: BinaryIO, url: str, compression: Kind, buffer_bytes: int = _CHUNK_BYTES) -> None:
         self.url = url
         self.compression = compression
         self._file = file
         raw: Any = file if compression == "none" else _Inflater(file, url, compression)
-        super().__init__(raw, _CHUNK_BYTES)
+        super().__init__(raw, buffer_bytes)
 
     @property
     def position(self) -> int:
@@ -69,17 +74,32 @@ def shrunk(url: str, planned: int | None = None) -> InputError:
     return InputError(f"{url} was cut short after the build began{had}. Restore it, and build again.")
 
 
-def open_stream(url: str, compression: Kind = "auto", is_plain: Callable[[bytes], bool] | None = None) -> Stream:
-    """Opens a file for reading from start to end. See `detect` for `is_plain`."""
-    file = storage.open_read(url)
+def open_stream(
+    url: str, compression: Kind = "auto", is_plain: Callable[[bytes], bool] | None = None, span: Span | None = None
+) -> Stream:
+    """Opens a file for reading from start to end. See `detect` for `is_plain`.
+
+    With a `span` those bytes stand for the file, and it is an error if they are no longer all there.
+    """
+    file = _open_span(url, *span) if span else storage.open_read(url)
     try:
         if compression == "auto":
             compression = detect(url, file.read(HEAD_BYTES), is_plain)
             file.seek(0)
-        return Stream(file, url, compression)
+        is_in_memory = compression == "none" and isinstance(file, io.BytesIO)
+        return Stream(file, url, compression, io.DEFAULT_BUFFER_SIZE if is_in_memory else _CHUNK_BYTES)
     except BaseException:
         file.close()
         raise
+
+
+def _open_span(url: str, start: int, end: int) -> BinaryIO:
+    if end - start > _ONE_REQUEST_BYTES:
+        return Section(storage.open_read(url), start, end - start, lambda: shrunk(url), closes=True)  # type: ignore[return-value]
+    data = storage.read(url, start, end - start)
+    if len(data) < end - start:
+        raise shrunk(url)
+    return io.BytesIO(data)
 
 
 def by_suffix(name: str) -> Kind | None:

@@ -3,17 +3,18 @@
 import contextlib
 import itertools
 import struct
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Iterator
 
 import google_crc32c
 
-from beam_jobs.formats.compression import Kind, Stream, open_stream
+from beam_jobs.formats.compression import Kind, Span, Stream, open_stream
 from beam_jobs.formats.example import Features
 from prebatch.errors import BadRecordError, InputError
 
 # Long videos stay well below this, and it bounds what a false length or a compression bomb can cost.
 MAX_RECORD_BYTES = 512 << 20
 _REPORT_BYTES = 64 << 10
+_SCAN_BYTES = 256 << 10
 
 HEADER = struct.Struct("<QI")
 FOOTER = struct.Struct("<I")
@@ -28,10 +29,15 @@ def starts_with_record(head: bytes) -> bool:
     return len(head) >= HEADER.size and HEADER.unpack_from(head)[1] == checksum(head[:8])
 
 
-def read_records(url: str, compression: Kind = "auto") -> Generator[tuple[bytes, int], None, None]:
-    """Yields each verified payload, with the number of the file's own bytes read so far."""
-    with open_stream(url, compression, starts_with_record) as stream:
-        index = position = unreported = 0
+def read_records(
+    url: str, compression: Kind = "auto", span: Span | None = None, first: int = 0
+) -> Generator[tuple[bytes, int], None, None]:
+    """Yields each verified payload, with the number of the file's own bytes read so far.
+
+    `first` is the number of the record at which the `span` starts.
+    """
+    with open_stream(url, compression, starts_with_record, span) as stream:
+        index, position, unreported = first, 0, 0
         while header := stream.read(HEADER.size):
             length = _length(stream, index, header)
             payload = stream.read(length)
@@ -45,6 +51,28 @@ def read_records(url: str, compression: Kind = "auto") -> Generator[tuple[bytes,
                 position, unreported = stream.position, 0
             yield payload, position
             index += 1
+
+
+def record_starts(url: str, compression: Kind, size: int, step: int) -> Iterator[tuple[int, int]]:
+    """Offsets about `step` apart at which a record of a plain file starts, each with that record's number.
+
+    It only hops from length to length. It stops at damage, which is left for `read_records` to describe.
+    """
+    with open_stream(url, compression, starts_with_record) as stream:
+        offset, number, due = 0, 0, step
+        framing, unpack = HEADER.size + FOOTER.size, HEADER.unpack_from
+        while stream.compression == "none" and offset < size - step // 2:
+            stream.seek(offset)
+            if not starts_with_record(chunk := stream.read(min(_SCAN_BYTES, step))):
+                return
+            if offset >= due:
+                yield offset, number
+                due = offset + step
+            at, last = 0, len(chunk) - HEADER.size
+            while at <= last:
+                at += unpack(chunk, at)[0] + framing
+                number += 1
+            offset += at
 
 
 def first_example(urls: Iterable[str], compression: Kind = "auto") -> Features | None:

@@ -16,6 +16,7 @@ PLAIN_WORDS = {
 WORDS = {**PLAIN_WORDS, "dev": "validation", "eval": "validation", "t10k": "test"}
 
 _WORD = re.compile("t10k|[a-z]+")
+_DOWNLOAD = re.compile(r"^[a-z]+\d+_img_")  # A challenge and its year, as an unpacked download has them.
 _OWN_WORD = re.compile(r"[^\W\d_]+")
 
 
@@ -25,6 +26,28 @@ def named_splits(path: str, words: Mapping[str, str] = WORDS) -> list[str]:
         if found := {words[word] for word in _WORD.findall(name) if word in words}:
             return sorted(found)
     return []
+
+
+def of_folder(name: str) -> str | None:
+    """The split that a folder of photos is named for, by its whole name."""
+    return PLAIN_WORDS.get(_DOWNLOAD.sub("", name.lower()))
+
+
+def of_container(name: str) -> str | None:
+    """The one split that words in the name of an archive of photos, or of a folder, stand for."""
+    splits = named_splits(name.replace("/", " "), PLAIN_WORDS)
+    return splits[0] if len(splits) == 1 else None
+
+
+def folder_of_input(root: str) -> str:
+    """`test` for `data/test`, and "" for a folder that is named for no split. It counts among several inputs."""
+    name = root.rpartition("/")[2]
+    return name if name.lower() in WORDS else ""
+
+
+def within(folder: str, path: str) -> str:
+    """A path below an input, as it would be in the folder above that."""
+    return f"{folder}/{path}" if folder else path
 
 
 def of_files(

@@ -103,7 +103,7 @@ def _images(stream: IO[bytes], member: Member) -> Iterable[tuple[Member, bytes |
 def _opened(stream: IO[bytes], member: Member) -> contextlib.AbstractContextManager[Any]:
     if member.zipped:
         raise InputError(f"{member.url} is a zip of tars. Unpack the zip first.")
-    return archives.Section(stream, member, member.url)
+    return archives.section(stream, member)
 
 
 def _content(stream: IO[bytes], member: Member) -> bytes | None:

@@ -36,6 +36,7 @@ class ExampleReader:
     key_feature: str | None = None
     known: frozenset[str] | None = None  # If given, any other feature with values makes a record bad.
     in_bulk: bool = True
+    upright: bool = False  # Whether images are turned as their orientation tag says.
 
     def items(
         self, records: Iterable[tuple[bytes, int]], split: str, url: str, prefix: str, first: int = 0
@@ -58,7 +59,7 @@ class ExampleReader:
             for name in sorted(record.raw.keys() - self.known):
                 if not record.is_empty(name):
                     raise BadRecordError(f"feature {name!r} has values here")
-        return decode_columns(self.columns, record)
+        return decode_columns(self.columns, record, self.upright)
 
     def _record(self, record: Record, data: bytes) -> Record:
         try:

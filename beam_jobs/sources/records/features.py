@@ -99,8 +99,8 @@ class Feature(Settings):
         return example.FLOATS if self.dtype.startswith("float") else example.INTEGERS
 
 
-def decode_columns(columns: Mapping[str, Feature], record: Features) -> Example:
-    return {name: _decode(feature, feature.key or name, record) for name, feature in columns.items()}
+def decode_columns(columns: Mapping[str, Feature], record: Features, upright: bool = False) -> Example:
+    return {name: _decode(feature, feature.key or name, record, upright) for name, feature in columns.items()}
 
 
 def cast(name: str, values: np.ndarray, dtype: str) -> np.ndarray:
@@ -108,6 +108,8 @@ def cast(name: str, values: np.ndarray, dtype: str) -> np.ndarray:
     if values.dtype == np.int64 and dtype == "uint64":  # tf.Example has no unsigned list: the bits are kept.
         return values.view(np.uint64)
     if values.size and not dtype.startswith("float") and not np.can_cast(values.dtype, dtype):
+        if values.dtype.kind == "f" and (values != values.round()).any():
+            raise BadRecordError(f"{name!r} has floating-point values, which {dtype} cannot hold")
         low, high = values.min(), values.max()
         if not _holds(dtype, low, high):
             raise BadRecordError(f"{name!r} has values from {low} to {high}, which {dtype} cannot hold")
@@ -119,14 +121,14 @@ def _holds(dtype: str, low: Any, high: Any) -> bool:
     return least <= low and high <= most
 
 
-def _decode(feature: Feature, key: str, record: Features) -> Any:
+def _decode(feature: Feature, key: str, record: Features, upright: bool) -> Any:
     shape = tuple(size if isinstance(size, int) else _size(record, size) for size in feature.shape)
     if feature.default is not None and record.is_empty(key):
         if feature.is_text:
             return feature.default if feature.dtype == STRING else str(feature.default).encode()
         return np.full(shape, feature.default, feature.dtype)[()]
     if feature.encoding == "image":
-        return _images(key, record.values(key, example.BYTES), feature.dtype, shape)
+        return _images(key, record.values(key, example.BYTES), feature.dtype, shape, upright)
     is_list = ANY_LENGTH in shape
     if feature.is_text:
         strings = () if is_list and key not in record else record.values(key, example.BYTES)
@@ -190,12 +192,12 @@ def _strings(key: str, strings: Sequence[bytes], dtype: str, shape: tuple[int, .
     return json.dumps(texts, ensure_ascii=False) if shape else texts[0]
 
 
-def _images(key: str, strings: Sequence[bytes], dtype: str, shape: tuple[int, ...]) -> np.ndarray:
+def _images(key: str, strings: Sequence[bytes], dtype: str, shape: tuple[int, ...], upright: bool) -> np.ndarray:
     """One image or, for a shape of four sizes, a stack of them."""
     is_stack = len(shape) > 3
     if not strings or (len(strings) > 1 and not is_stack):
         raise BadRecordError(f"feature {key!r} holds {len(strings)} images")
-    images = [_image(key, string, dtype, shape[-3:]) for string in strings]
+    images = [_image(key, string, dtype, shape[-3:], upright) for string in strings]
     if len({image.shape for image in images}) > 1:
         raise BadRecordError(f"the images of feature {key!r} differ in size")
     pixels = np.stack(images) if is_stack else images[0]
@@ -206,24 +208,12 @@ def _images(key: str, strings: Sequence[bytes], dtype: str, shape: tuple[int, ..
     return pixels
 
 
-def _image(key: str, data: bytes, dtype: str, shape: tuple[int, ...]) -> np.ndarray:
+def _image(key: str, data: bytes, dtype: str, shape: tuple[int, ...], upright: bool) -> np.ndarray:
     if shape[2:] == (3,) and dtype == "uint8":
-        return decode_rgb(data)
-    pixels = decode_stored(data)
+        return decode_rgb(data, upright=upright)
+    pixels = decode_stored(data, upright=upright)
     if pixels.dtype == bool:
         pixels = pixels * np.uint8(255)
-    if pixels.ndim == 3 and data[:4] == b"\x89PNG" and data[24] == 16:
-        pixels = _deep_colour(key, data, pixels.shape[2])
     if dtype == "float32" and shape[2:] != (4,) and pixels.shape[2:] == (4,) and pixels.dtype == np.uint8:
         pixels = pixels.view("<f4")[..., 0]  # TFDS keeps a float's four bytes in an RGBA pixel.
     return cast(key, pixels[..., None] if pixels.ndim < len(shape) else pixels, dtype)
-
-
-def _deep_colour(key: str, png: bytes, channels: int) -> np.ndarray:
-    """Pillow keeps only the high byte of 16-bit colour, which would ruin optical flow and normals."""
-    import cv2
-
-    pixels = cv2.imdecode(np.frombuffer(png, np.uint8), cv2.IMREAD_UNCHANGED)
-    if pixels is None:
-        raise BadRecordError(f"feature {key!r} is a damaged PNG")
-    return pixels[..., [2, 1, 0, 3][:channels]]

@@ -2,19 +2,21 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import math
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from typing import Any, Literal, Self
 
 import numpy as np
 import pyarrow as pa
 import pydantic
 
-from beam_jobs.formats.compression import Kind, open_stream
+from beam_jobs.formats.compression import Kind, Span, open_stream
 from beam_jobs.formats.tfrecord import MAX_RECORD_BYTES
 from beam_jobs.recipe.settings import Settings
 from beam_jobs.source import Plan, Rows, Unit
+from beam_jobs.sources import sharing
 from beam_jobs.sources.numbered import numbered_keys
 from beam_jobs.sources.records.features import NUMBER_TYPES, long_form
 from beam_jobs.sources.split_files import SplitFiles
@@ -51,7 +53,7 @@ class Field(Settings):
             raise ValueError(f"transpose must name each of the shape's {len(self.shape)} axes once, from 0")
         return self
 
-    @property
+    @functools.cached_property
     def size(self) -> int:
         return math.prod(self.shape) * (1 if self.dtype == BYTES else np.dtype(self.dtype).itemsize)
 
@@ -76,6 +78,7 @@ class RecordShape(Settings):
     footer_bytes: pydantic.NonNegativeInt = 0
     fields: dict[str, Field] | None = None
 
+    @functools.cached_property
     def placed(self) -> tuple[int, dict[str, tuple[int, Field]]]:
         """The record's length, and each field with its offset."""
         if not (self.fields or self.record_bytes):
@@ -96,14 +99,27 @@ class RecordShape(Settings):
             raise UsageError(f"A record, header or footer may have at most {MAX_RECORD_BYTES >> 20} MiB.")
         return length, placed
 
-    def blocks(self, url: str, compression: Kind, rows: int) -> Generator[tuple[dict[str, pa.Array], int], None, None]:
-        """Yields the columns of `rows` records at a time, with the position in the file."""
-        length, placed = self.placed()
-        with open_stream(url, compression) as stream:
-            total = len(stream.read(self.header_bytes))
-            held = stream.read(self.footer_bytes)  # The last bytes read so far may turn out to be the footer.
+    def count(self, size: int) -> int | None:
+        """The records in a plain file of this size, if they are whole."""
+        count, rest = divmod(size - self.header_bytes - self.footer_bytes, self.placed[0])
+        return None if rest or count < 0 else count
+
+    def start_of(self, record: int) -> int:
+        return self.header_bytes + record * self.placed[0]
+
+    def blocks(
+        self, url: str, compression: Kind, span: Span, rows: int, *, is_bare: bool
+    ) -> Generator[tuple[dict[str, pa.Array], int], None, None]:
+        """Yields the columns of `rows` records at a time, with the position. A bare span holds only records."""
+        length, placed = self.placed
+        header, footer = (0, 0) if is_bare else (self.header_bytes, self.footer_bytes)
+        with open_stream(url, compression, span=span) as stream:
+            # Asking for more than a small file has would allocate it all the same.
+            most = min(rows * length, span[1] - span[0] + 1) if stream.compression == "none" else rows * length
+            total = len(stream.read(header))
+            held = stream.read(footer)  # The last bytes read so far may turn out to be the footer.
             total += len(held)
-            while data := stream.read(rows * length):
+            while data := stream.read(most):
                 total += len(data)
                 if len(data) % length:
                     break
@@ -114,7 +130,7 @@ class RecordShape(Settings):
                     {name: field.column(records[:, at : at + field.size]) for name, (at, field) in placed.items()},
                     stream.position,
                 )
-        body = total - self.header_bytes - self.footer_bytes
+        body = total - header - footer
         if total and (body < 0 or body % length):
             raise InputError(
                 f"{url} is cut short, or its layout differs: its {total:,} bytes are not a header of "
@@ -135,40 +151,66 @@ class FixedLength(SplitFiles, RecordShape):
         is_notes = path.lower().endswith((".txt", ".html", ".md", ".json", ".yaml"))
         return super().is_data(path) and not is_notes
 
-    def plan(self, input: str) -> Plan:
-        names = ["key", *(name for layout in (self, *self.paired) for name in layout.placed()[1])]
+    def plan_several(self, inputs: Sequence[str]) -> Plan:
+        names = ["key", *(name for shape in (self, *self.paired) for name in shape.placed[1])]
         if repeated := [name for name in names if names.count(name) > 1]:
             raise UsageError(f"Two columns would be called {repeated[0]!r}. Rename the field.")
-        plan = super().plan(input)
+        plan = self.whole_files(self.listing(inputs))
+        plan = self._paired(plan) if self.paired else plan
+        units = [Unit(unit.where | {"count": self.count(unit.size)}, unit.size) for unit in plan.units]
+        return dataclasses.replace(plan, units=sharing.shared(units, self.cuts, reads_files=False))
+
+    def cuts(self, unit: Unit, step: int) -> list[tuple[int, int]]:
+        """Files that do not add up stay whole, so that reading them says what is wrong."""
+        files = [(unit.where["url"], unit.size), *unit.where.get("partners", ())]
+        counts = {shape.count(size) for shape, (_, size) in zip((self, *self.paired), files, strict=True)}
+        if len(counts) > 1 or not (count := counts.pop()) or not all(self._is_plain(url) for url, _ in files):
+            return []
+        rows = max(step // self.placed[0], 1)
+        return [(self.start_of(first), first) for first in range(rows, count - rows // 2, rows)]
+
+    def _is_plain(self, url: str) -> bool:
+        with open_stream(url, self.compression) as stream:
+            return stream.compression == "none"
+
+    def _paired(self, plan: Plan) -> Plan:
         mains = [
             unit for unit in plan.units if all(p.replace[0] in storage.name(unit.where["url"]) for p in self.paired)
         ]
-        units = [Unit(unit.where | {"partners": self._partners(unit.where["url"])}, unit.size) for unit in mains]
-        partners = {url: unit.where["url"] for unit in units for url in unit.where["partners"]}
-        used = {*partners, *(unit.where["url"] for unit in units)}
+        partners = {url: unit.where["url"] for unit in mains for url in self._partners(unit.where["url"])}
+        used = {*partners, *(unit.where["url"] for unit in mains)}
         if strays := [unit.where["url"] for unit in plan.units if unit.where["url"] not in used]:
             raise InputError(
                 f"{strays[0]} is half of no pair: the main files have {self.paired[0].replace[0]!r} in their "
                 "names. Add its partner, or leave it out of the input."
             )
-        files = set(plan.files)
+        files = {file.url: file for file in plan.files}
         for url, main in partners.items():
-            if not (found := storage.stat(url)):
+            if not (found := files.get(url) or storage.stat(url)):
                 raise InputError(f"{main} is paired with {url}, which does not exist. Check `paired.replace`.")
-            files.add(found)
-        return dataclasses.replace(plan, units=units, files=sorted(files))
+            files[url] = found
+        sized = ([(url, files[url].size) for url in self._partners(unit.where["url"])] for unit in mains)
+        units = [Unit(unit.where | {"partners": found}, unit.size) for unit, found in zip(mains, sized, strict=True)]
+        return dataclasses.replace(plan, units=units, files=sorted(files.values()))
 
     def _partners(self, url: str) -> list[str]:
         return [storage.join(storage.parent(url), storage.name(url).replace(*p.replace)) for p in self.paired]
 
     def read(self, unit: Unit) -> Iterator[Rows]:
-        layouts, urls = (self, *self.paired), (unit.where["url"], *unit.where["partners"])
-        rows = min(max(_BLOCK_BYTES // sum(layout.placed()[0] for layout in layouts), 1), _BLOCK_ROWS)
-        first = 0
+        shapes, files = (self, *self.paired), [(unit.where["url"], unit.size), *unit.where.get("partners", ())]
+        urls, spans = [url for url, _ in files], [(0, size) for _, size in files]
+        first, is_part = sharing.first_of(unit), sharing.is_part(unit)
+        if is_part:
+            last = (sharing.span_of(unit)[1] - self.header_bytes) // self.placed[0]
+            last = min(last, unit.where["count"])  # A footer may be longer than a record.
+            spans = [(shape.start_of(first), shape.start_of(last)) for shape in shapes]
+        rows = min(max(_BLOCK_BYTES // sum(shape.placed[0] for shape in shapes), 1), _BLOCK_ROWS)
         with contextlib.ExitStack() as stack:
             streams = [
-                stack.enter_context(contextlib.closing(layout.blocks(url, self.compression, rows)))
-                for layout, url in zip(layouts, urls, strict=True)
+                stack.enter_context(
+                    contextlib.closing(shape.blocks(url, self.compression_of(unit), span, rows, is_bare=is_part))
+                )
+                for shape, url, span in zip(shapes, urls, spans, strict=True)
             ]
             for blocks in itertools.zip_longest(*streams, fillvalue=({}, 0)):
                 counts = [max(map(len, columns.values()), default=0) for columns, _ in blocks]

@@ -16,11 +16,11 @@ from beam_jobs.formats.tfrecord import read_records
 from beam_jobs.sources.records.features import Feature
 from prebatch.errors import BadRecordError, InputError
 from prebatch.format.columns import ANY_LENGTH, BYTES, STRING
+from transforms.images import MARK_BYTES, is_image
 
 _SAMPLE_FILES = 16
 _SAMPLE_BYTES = 32 << 20
 _SAMPLE_RECORDS = 65_536
-_IMAGE_STARTS = (b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n", b"GIF87a", b"GIF89a")
 
 
 def infer_features(urls: Sequence[str], compression: Kind) -> dict[str, Feature | None]:
@@ -87,8 +87,8 @@ def _strings(flat: pa.Array, most: int, shape: tuple[int, ...]) -> dict[str, Any
             return {"dtype": "uint8", "shape": shape, "encoding": "raw"}
         return {"dtype": dtype, "shape": (ANY_LENGTH,)}
     # A damaged or absent image or two among the rest must go to quarantine, and not change the column's type.
-    starts = pc.binary_slice(flat, 0, 12).to_pylist() if dtype == BYTES else []
-    images = sum(start.startswith(_IMAGE_STARTS) or start[8:] == b"WEBP" for start in starts)
+    starts = pc.binary_slice(flat, 0, MARK_BYTES).to_pylist() if dtype == BYTES else []
+    images = sum(map(is_image, starts))
     if 2 * images > len(flat):
         return {"dtype": "image"}
     return {"dtype": dtype, "default": "" if shape else None}

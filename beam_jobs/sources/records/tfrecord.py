@@ -3,15 +3,17 @@
 import contextlib
 import dataclasses
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from beam_jobs.formats.example import Features
 from beam_jobs.formats.keylists import read_classes
-from beam_jobs.formats.tfrecord import first_example, read_records
+from beam_jobs.formats.tfrecord import first_example, read_records, record_starts
 from beam_jobs.labels.record_labels import S4L_LABELS, S4L_ORIGINALS, RecordLabels
 from beam_jobs.recipe.settings import PseudoLabels, SideFile
 from beam_jobs.source import Example, Plan, Record, Rows, Unit
+from beam_jobs.sources import sharing
+from beam_jobs.sources.photos import DecodesPhotos
 from beam_jobs.sources.records.example_rows import ExampleReader
 from beam_jobs.sources.records.features import Feature
 from beam_jobs.sources.records.inference import infer_features
@@ -21,7 +23,9 @@ from prebatch.errors import BadRecordError, UsageError
 _SIDE_FILE = re.compile(r".*\.(json|txt|md|csv|tsv|ya?ml|pbtxt|log|idx|index|py|sh)", re.IGNORECASE)
 
 
-class TFRecord(SplitFiles):
+class TFRecord(DecodesPhotos, SplitFiles):
+    DEFAULT_EXIF = "ignore"
+
     features: dict[str, Feature] | None = None
     key_feature: str | None = None
     label_offset: int = 0
@@ -33,8 +37,11 @@ class TFRecord(SplitFiles):
     def is_data(self, path: str) -> bool:
         return super().is_data(path) and not _SIDE_FILE.fullmatch(path)
 
-    def plan(self, input: str) -> Plan:
-        plan = super().plan(input)
+    def cuts(self, unit: Unit, step: int) -> Iterable[tuple[int, int]]:
+        return record_starts(unit.where["url"], self.compression, unit.size, step)
+
+    def plan_several(self, inputs: Sequence[str]) -> Plan:
+        plan = self.whole_files(self.listing(inputs))
         if not plan.units:
             return plan
         classes = read_classes(self.classes) if self.classes else None
@@ -57,7 +64,7 @@ class TFRecord(SplitFiles):
             for name, feature in columns.items()
         }
         units = [Unit(unit.where | shared, unit.size) for unit in plan.units]
-        return dataclasses.replace(plan, units=units, classes=classes)
+        return dataclasses.replace(plan, units=sharing.shared(units, self.cuts), classes=classes)
 
     def _labels(self, class_count: int) -> RecordLabels | None:
         """None where `label`, if there is one, is a column like any other."""
@@ -104,9 +111,12 @@ class TFRecord(SplitFiles):
             self.key_feature,
             None if self.features else frozenset(where["known"]),
             in_bulk=labels is None,
+            upright=self.upright,
         )
-        with contextlib.closing(read_records(where["url"], self.compression)) as records:
-            for item in reader.items(records, where["split"], where["url"], where["name"]):
+        first = sharing.first_of(unit)
+        records = read_records(where["url"], self.compression_of(unit), sharing.span_of(unit), first)
+        with contextlib.closing(records):
+            for item in reader.items(records, where["split"], where["url"], where["name"], first):
                 if isinstance(item, Record) and item.payload:
                     item = dataclasses.replace(item, payload=(*item.payload, labels, where.get("untouched")))
                 yield item

@@ -12,12 +12,16 @@ import pydantic
 
 from beam_jobs.formats.compression import open_stream
 from beam_jobs.source import Record, Rows, Unit
+from beam_jobs.sources import sharing
 from beam_jobs.sources.numbered import numbered_keys
 from beam_jobs.sources.split_files import SplitFiles
 from prebatch.errors import InputError
 
 MAX_LINE_CHARACTERS = 64 << 20
 _BLOCK_CHARACTERS = 1 << 20
+_SCAN_BYTES = 1 << 20
+# In these a line feed is always the byte 10, and a line decodes without those before it.
+_BYTEWISE = re.compile(r"utf-8(-sig)?|ascii|iso8859-\d+|cp125\d")
 _NOT_TEXT = re.compile("[\x00-\x08\ufffd]")
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
@@ -39,17 +43,30 @@ class TextLines(SplitFiles):
     header_lines: pydantic.NonNegativeInt = 0
     drop_blank: bool = False
 
+    def cuts(self, unit: Unit, step: int) -> Iterator[tuple[int, int]]:
+        with open_stream(unit.where["url"], self.compression, _looks_like_text) as stream:
+            if stream.compression != "none" or not _BYTEWISE.fullmatch(codecs.lookup(self.encoding).name):
+                return
+            offset, lines, due = 0, 0, step
+            while offset < unit.size - step // 2 and (chunk := stream.read(min(_SCAN_BYTES, step))):
+                if offset >= due and 0 < (end := chunk.find(b"\n") + 1) < unit.size - offset:
+                    yield offset + end, lines + 1
+                    due = offset + step
+                offset, lines = offset + len(chunk), lines + chunk.count(b"\n")
+
     def read(self, unit: Unit) -> Iterator[Record | Rows]:
-        first = 0
-        for lines, position in self._blocks(unit.where["url"]):
+        first = sharing.first_of(unit)
+        for lines, position in self._blocks(unit):
             skipped = min(max(self.header_lines - first, 0), len(lines))
             if skipped < len(lines):
                 yield from self._items(unit, lines[skipped:], first + skipped, position)
             first += len(lines)
 
-    def _blocks(self, url: str) -> Iterator[tuple[list[str], int]]:
-        stream = open_stream(url, self.compression, _looks_like_text)
-        with io.TextIOWrapper(stream, self.encoding, "surrogateescape", newline="\n") as text:
+    def _blocks(self, unit: Unit) -> Iterator[tuple[list[str], int]]:
+        url, span = unit.where["url"], sharing.span_of(unit)
+        stream = open_stream(url, self.compression_of(unit), _looks_like_text, span)
+        encoding = self.encoding.removesuffix("-sig") if span[0] else self.encoding
+        with io.TextIOWrapper(stream, encoding, "surrogateescape", newline="\n") as text:
             try:
                 while block := text.read(_BLOCK_CHARACTERS):
                     rest = text.readline(MAX_LINE_CHARACTERS)

@@ -118,3 +118,15 @@ def test_unusable_input(tmp_path):
     (tmp_path / "b.tfrecords").touch()
     with pytest.raises(InputError, match="the input has 2"):
         source.plan(str(tmp_path))
+
+
+@pytest.mark.parametrize("channels", [3, 1])
+@pytest.mark.parametrize("name", ["multi_dsprites_binarized.tfrecords", "renamed.tfrecords"])
+def test_multi_dsprites_has_its_objects_on_the_last_axis(tmp_path, name, channels):
+    ids = np.random.default_rng(0).integers(0, 5, (3, 8, 8)).repeat(8, 1).repeat(8, 2)
+    image = records.photo(0, 64, 64)[..., :channels]
+    write(tmp_path / name, [{"image": image, "mask": np.eye(5, dtype=np.uint8)[one] * 255} for one in ids])
+    source = MultiObject(dataset="sprites", image_size=(64, 64))
+    found = [source.decode(record) for record in source.read(source.plan(str(tmp_path)).units[0])]
+    assert np.array_equal([row["segmentations"] for row in found], ids)
+    assert np.array_equal(found[0]["image"], image)

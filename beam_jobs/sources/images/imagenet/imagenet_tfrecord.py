@@ -1,18 +1,19 @@
 """ImageNet's classic TFRecord shards, split as S4L splits them."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import pydantic
 
-from beam_jobs import inputs
 from beam_jobs.formats.example import Features
 from beam_jobs.formats.keylists import read_classes
-from beam_jobs.formats.tfrecord import first_example, read_records
+from beam_jobs.formats.tfrecord import first_example, read_records, record_starts
+from beam_jobs.inputs import SHARD, empty_warning, find_files, refuse_overlap
 from beam_jobs.labels.record_labels import RecordLabels
 from beam_jobs.recipe.settings import PseudoLabels, SideFile
 from beam_jobs.source import Example, Plan, Record, Unit
+from beam_jobs.sources import sharing
 from beam_jobs.sources.photos import DecodesPhotos
 from beam_jobs.sources.split_names import named_splits
 from beam_jobs.sources.wanted import KnowsSplits
@@ -55,16 +56,21 @@ class ImageNetTFRecord(DecodesPhotos, KnowsSplits):
     pseudo_labels: PseudoLabels | None = None
 
     def plan(self, input: str) -> Plan:
-        files = inputs.find_files(input, lambda file: _official_split(file) is not None)
+        return self.plan_several([input])
+
+    def plan_several(self, inputs: Sequence[str]) -> Plan:
+        found = [find_files(input, lambda file: _official_split(file) is not None) for input in inputs]
+        refuse_overlap(inputs, found)
+        files = [file for some in found for file in some]
         training = [file for file in files if _official_split(file) == "train"]
         splits = self._training_splits(training)
         splits |= {file: "test" for file in files if _official_split(file) == "validation"}
         if not splits:
             raise InputError(
-                f"No input found in {storage.absolute(input)}. Expected shards named like train-00000-of-01024 "
+                f"No input found in {storage.absolute(inputs[0])}. Expected shards named like train-00000-of-01024 "
                 "and validation-00000-of-00128, or image_imagenet-train-... and image_imagenet-dev-..."
             )
-        warnings = [inputs.empty_warning(file) for file in splits if not file.size]
+        warnings = [empty_warning(file) for file in splits if not file.size]
         first = first_example([file.url for file in training])
         keeps_originals = first is not None and self._labels(_naming(first), 0).has_original(first)
         if keeps_originals and not self.pseudo_labels:
@@ -76,7 +82,10 @@ class ImageNetTFRecord(DecodesPhotos, KnowsSplits):
             Unit({"url": file.url, "split": split, "keeps_originals": keeps_originals}, file.size)
             for file, split in splits.items()
         ]
-        return Plan(self.wanted_units(units), list(splits), self._class_names(), warnings=warnings)
+        units = sharing.shared(
+            self.wanted_units(units), lambda unit, step: record_starts(unit.where["url"], "auto", unit.size, step)
+        )
+        return Plan(units, list(splits), self._class_names(), warnings=warnings)
 
     def _training_splits(self, files: list[FileInfo]) -> dict[FileInfo, str]:
         """`val` goes by a shard's number in its full set, so it is the same whichever shards are read."""
@@ -103,7 +112,8 @@ class ImageNetTFRecord(DecodesPhotos, KnowsSplits):
         classes = self._class_names()
         numbers = {name: number for number, name in enumerate(classes) if self.classes}
         context = Context(classes, numbers, unit.where["keeps_originals"])
-        for index, (data, position) in enumerate(read_records(url)):
+        first = sharing.first_of(unit)
+        for index, (data, position) in enumerate(read_records(url, span=sharing.span_of(unit), first=first), first):
             key = f"{storage.name(url)}:{index}"  # tensor2tensor's own writer stores no file name.
             try:
                 features = Features(data)
@@ -128,7 +138,7 @@ class ImageNetTFRecord(DecodesPhotos, KnowsSplits):
 
 
 def _shard(file: FileInfo) -> tuple[str, ...]:
-    shard = inputs.SHARD.fullmatch(storage.name(file.url))
+    shard = SHARD.fullmatch(storage.name(file.url))
     return shard.group("index", "count") if shard and not shard["suffix"].endswith((".idx", ".index")) else ()
 
 

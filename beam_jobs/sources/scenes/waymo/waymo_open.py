@@ -102,7 +102,7 @@ class WaymoOpen(KnowsSplits):
             return
         folder = storage.name(storage.parent(url))
         prefix = storage.join(split, folder if _CAMERA_FOLDER.fullmatch(folder) else "", storage.name(url))
-        for index, (data, position) in enumerate(read_records(url)):
+        for index, (data, position) in enumerate(read_records(url, span=(0, unit.size))):
             key = f"{prefix}:{index}"
             if kind == _CONVERTED:
                 yield Record(split, key, url, (data, unit.where["columns"]), len(data), position)

@@ -1,0 +1,139 @@
+"""Large files are shared among workers with the rows of one reader, and a file that shrinks is an error."""
+
+import gzip
+import json
+
+import numpy as np
+import pytest
+
+from beam_jobs import inputs
+from beam_jobs.formats import compression, writers
+from beam_jobs.source import Rows, Unit
+from beam_jobs.sources import sharing
+from beam_jobs.sources.records.fixed_length import FixedLength
+from beam_jobs.sources.records.tfrecord import TFRecord
+from beam_jobs.sources.text.text_lines import TextLines
+from prebatch.errors import InputError
+from tests import photos
+
+
+@pytest.fixture(params=[0, 1 << 20], ids=["streamed", "in one request"])
+def small_parts(request, monkeypatch):
+    monkeypatch.setattr(sharing, "LEAST_BYTES", 700)
+    monkeypatch.setattr(compression, "_ONE_REQUEST_BYTES", request.param)
+
+
+def rows(source, plan):
+    found = []
+    for unit in plan.units:
+        for item in source.read(Unit(json.loads(json.dumps(unit.where)), unit.size)):
+            batch = item.table.to_pylist() if isinstance(item, Rows) else [{"key": item.key, **source.decode(item)}]
+            found += ({"split": item.split, **row} for row in batch)
+    return found
+
+
+def write_records(path, values, kind="none"):
+    path.parent.mkdir(exist_ok=True)
+    writers.write_tfrecord(str(path), map(writers.encode_example, values), kind)
+    return str(path)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_tfrecord(tmp_path, small_parts, seed):
+    texts = ["x" * size for size in np.random.default_rng(seed).integers(0, 10 ** (1 + seed % 3) * 3, 400)]
+    source = TFRecord()
+    plan = source.plan(write_records(tmp_path / "a", [{"text": text} for text in texts]))
+    assert len(plan.units) > 5
+    assert [(row["key"], row["text"]) for row in rows(source, plan)] == [(f"a:{n}", t) for n, t in enumerate(texts)]
+
+
+def test_a_damaged_length_is_named_by_its_number(tmp_path, small_parts):
+    path = tmp_path / "a"
+    write_records(path, [{"n": [1]}] * 400)
+    data = bytearray(path.read_bytes())
+    data[len(data) // 400 * 300] ^= 64
+    source = TFRecord(features={"n": "int64"})
+    path.write_bytes(data)
+    with pytest.raises(InputError, match="length of record 300 fails"):
+        rows(source, source.plan(str(path)))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "cp1252", "utf-16"])
+@pytest.mark.parametrize("ending", ["\n", "\r\n"])
+def test_text_lines(tmp_path, small_parts, encoding, ending):
+    mark = "\ufeff" if encoding == "utf-8-sig" else ""
+    lines = [mark + "é" * size for size in np.random.default_rng(0).integers(0, 30, 600)] + ["y" * 3000, "end"]
+    (tmp_path / "a").write_bytes(ending.join(lines).encode(encoding))
+    source = TextLines(encoding=encoding, header_lines=150)
+    plan = source.plan(str(tmp_path))
+    assert (len(plan.units) > 5) == (encoding != "utf-16")
+    assert [(row["key"], row["text"]) for row in rows(source, plan)] == [
+        (f"a:{number}", line) for number, line in enumerate(lines) if number >= 150
+    ]
+
+
+def test_fixed_length_pairs(tmp_path, small_parts):
+    values = np.arange(3000, dtype="<i4")
+    photos.write(tmp_path, {"x.bin": b"head" * 3 + values.tobytes() + b"foot" * 9, "y.bin": b"h" + (-values).tobytes()})
+    partner = {"replace": ["x", "y"], "header_bytes": 1, "fields": {"y": "int32"}}
+    source = FixedLength(header_bytes=12, footer_bytes=36, fields={"x": "int32"}, paired=[partner])
+    plan = source.plan(str(tmp_path))
+    assert len(plan.units) > 5
+    assert rows(source, plan) == [{"split": "train", "key": f"x.bin:{n}", "x": n, "y": -n} for n in range(3000)]
+
+
+def test_compressed_files_and_many_files_stay_whole(tmp_path, small_parts):
+    data = np.random.default_rng(0).bytes(8000)
+    photos.write(tmp_path, {"one/a": gzip.compress(data)} | {f"many/{number}": data for number in range(17)})
+    source = FixedLength(record_bytes=1)
+    assert [len(source.plan(str(tmp_path / name)).units) for name in ("one", "many")] == [1, 17]
+
+
+@pytest.mark.parametrize("count", [4, 1000])
+@pytest.mark.parametrize("source", [TFRecord(), TextLines(), FixedLength(record_bytes=2)])
+def test_a_file_cut_between_records_after_planning(tmp_path, small_parts, source, count):
+    path = tmp_path / "a"
+    path.write_bytes(b"1\n" * count)
+    if isinstance(source, TFRecord):
+        write_records(path, [{"n": [1]}] * count)
+    plan = source.plan(str(path))
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+    with pytest.raises(InputError, match="cut short after the build began"):
+        rows(source, plan)
+
+
+def test_features_and_splits_are_settled_across_inputs(tmp_path):
+    write_records(tmp_path / "train/a", [{"n": [1]}])
+    write_records(tmp_path / "test/a", [{"n": [2, 3]}])
+    source = TFRecord()
+    found = rows(source, source.plan_several([str(tmp_path / "train"), str(tmp_path / "test")]))
+    assert [(row["split"], list(row["n"].values)) for row in found] == [("train", [1]), ("test", [2, 3])]
+    with pytest.raises(InputError, match="is both in"):
+        source.plan_several([str(tmp_path), str(tmp_path / "test")])
+
+
+def test_patterns_need_a_match_in_only_one_input(tmp_path):
+    photos.write(tmp_path, {"a/one": "1", "b/two": "2"})
+    source = TextLines(files={"train": "one", "test": "tw*"})
+    found = rows(source, source.plan_several([str(tmp_path / "a"), str(tmp_path / "b")]))
+    assert [(row["split"], row["text"]) for row in found] == [("train", "1"), ("test", "2")]
+
+
+@pytest.mark.parametrize(
+    "pattern", ["s-{08..11}.tar", "s-{8..11}.tar", "s-{11..009}.tar", "{a,b}/s-{0..1}{1,2}.tar", "s-{,x}{0..0}.tar"]
+)
+def test_brace_patterns_name_what_braceexpand_does(tmp_path, pattern):
+    from braceexpand import braceexpand
+
+    names = sorted(braceexpand(pattern))
+    root = photos.write(tmp_path / "{not,these}", dict.fromkeys([*names, "s-12.tar"], "x"))
+    found = inputs.find_files(f"{root}/{pattern}")
+    assert [inputs.relative(file.url, inputs.root_of(f"{root}/{pattern}")) for file in found] == names
+    (root / names[-1]).unlink()
+    with pytest.raises(InputError, match=f"{names[-1]} is missing"):
+        inputs.find_files(f"{root}/{pattern}")
+
+
+def test_a_brace_pattern_has_a_limit(tmp_path):
+    with pytest.raises(InputError, match="over 1,000,000 names"):
+        inputs.find_files(f"{tmp_path}/{{0..99999}}-{{0..99999}}")
