@@ -6,6 +6,7 @@ import contextvars
 import fnmatch
 import itertools
 import math
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
@@ -76,9 +77,15 @@ def root_of(input: str) -> str:
     return storage.parent(url[: min(starts, default=None)])
 
 
-def is_set_aside(folder: str) -> bool:
-    """Whether a folder is, or holds, something that listings leave out."""
-    return any((url + "/").startswith(folder + "/") for url in _set_aside.get())
+def subfolders(folder: str) -> list[str]:
+    """The folders in one on a disk, even empty ones, less those that are hidden or hold what is set aside."""
+    if not (storage.is_local(folder) and os.path.isdir(folder)):
+        return []
+    with os.scandir(folder) as entries:
+        found = [entry for entry in entries if entry.is_dir() and not is_hidden(entry.name)]
+    return [
+        entry.name for entry in found if not any(f"{url}/".startswith(entry.path + "/") for url in _set_aside.get())
+    ]
 
 
 def refuse_overlap(inputs: Sequence[str], files: Sequence[Sequence[FileInfo]]) -> None:

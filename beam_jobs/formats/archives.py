@@ -23,6 +23,7 @@ _MAX_TAR_MEMBER_BYTES = 1 << 42
 _MAX_TAR_PADDING_BYTES = 4 << 20
 _EXTENDED_HEADERS = (b"L", b"K", b"x", b"g", b"X")
 _ZIP_HEADER = struct.Struct("<4s22xHH")
+_ZIP_UTF8 = 1 << 11
 _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError, UnicodeDecodeError)
 _REPACK = "Repack the archive with `tar --dereference --hard-dereference`, or unpack it."
 _FETCH_AGAIN = "Fetch the file again."
@@ -64,6 +65,15 @@ def entries(url: str) -> Iterator[tuple[str, IO[bytes]]]:
                 yield member.name, io.BufferedReader(section(stream, member))
 
 
+def members(url: str, folders: list[str] | None = None) -> Iterator[Member]:
+    """The files of a zip or tar. The folders that it lists, which may be empty, are added to `folders`."""
+    if is_zip(url):
+        yield from zip_members(url, folders)
+    else:
+        with open_seekable(url) as stream:
+            yield from tar_members(stream, url, folders)
+
+
 def open_seekable(url: str) -> IO[bytes]:
     """A tar's bytes. Where it is compressed, seeking works forwards only."""
     file = storage.open_read(url)
@@ -89,7 +99,7 @@ def starts_with_header(head: bytes) -> bool:
     return True
 
 
-def tar_members(stream: IO[bytes], label: str) -> Iterator[Member]:
+def tar_members(stream: IO[bytes], label: str, folders: list[str] | None = None) -> Iterator[Member]:
     """The files of the tar that starts at the stream's position. The caller may read each before going on.
 
     `TarFile` takes a cut between members, a bad header or a stretch of zeros for the end; here they are errors.
@@ -98,14 +108,17 @@ def tar_members(stream: IO[bytes], label: str) -> Iterator[Member]:
     extended: dict[bytes, bytes] = {}
     try:
         while (block := stream.read(_BLOCK)) != bytes(_BLOCK):
-            header = tarfile.TarInfo.frombuf(block, "utf-8", "replace")
+            header = tarfile.TarInfo.frombuf(block, "utf-8", "surrogateescape")
             size = int(extended.get(b"size", header.size))
             if not 0 <= size <= _MAX_TAR_MEMBER_BYTES:
                 raise ValueError(f"a member claims {size:,} bytes")
             if header.type in _EXTENDED_HEADERS:
                 extended |= _extended_header(stream, header)
             else:
-                name = _normal(extended[b"path"].decode(errors="replace") if b"path" in extended else header.name)
+                path = extended.get(b"path")
+                name = _normal(header.name if path is None else path.decode(errors="surrogateescape"))
+                if header.isdir() and folders is not None:
+                    folders.append(name)
                 if not header.isdir() and not inputs.is_hidden(name):
                     if not header.isreg() or header.type == b"S" or b"GNU.sparse.major" in extended:
                         raise InputError(f"{label}: {name} is a link or special file. {_REPACK}")
@@ -136,8 +149,10 @@ def _extended_header(stream: IO[bytes], header: tarfile.TarInfo) -> dict[bytes, 
     return fields
 
 
-def zip_members(url: str) -> Iterator[Member]:
+def zip_members(url: str, folders: list[str] | None = None) -> Iterator[Member]:
     with open_zip(url) as archive:
+        if folders is not None:
+            folders += (_zip_name(info) for info in archive.infolist() if info.is_dir())
         for name, info in zip_files(archive):
             if not 0 <= info.header_offset <= archive.start_dir:
                 raise zipfile.BadZipFile(f"{name} lies outside the file")
@@ -155,6 +170,19 @@ def read_member(stream: IO[bytes], member: Member) -> bytes:
     if len(data) != member.size:
         raise _cut_in(member)
     return data
+
+
+def read_alone(member: Member) -> bytes:
+    """The content of a file that is in no archive, in one request."""
+    data = storage.read(member.url, 0, member.size)
+    if len(data) != member.size:
+        raise compression.shrunk(member.url, member.size)
+    return data
+
+
+def end_of(member: Member) -> int:
+    """Where the header after a tar's member starts."""
+    return member.offset + -(-member.size // _BLOCK) * _BLOCK
 
 
 def section(stream: IO[bytes], member: Member) -> Section:
@@ -189,7 +217,17 @@ class _ForwardSeeker(contextlib.AbstractContextManager["_ForwardSeeker"]):
 
 
 def _normal(name: str) -> str:
-    return posixpath.normpath("/" + name.replace("\\", "/")).lstrip("/")
+    """A byte that is not UTF-8 is spelt `\\xe9`. No other backslash stays, so two such names never become one."""
+    name = posixpath.normpath("/" + name.replace("\\", "/")).lstrip("/")
+    return name.encode(errors="surrogateescape").decode(errors="backslashreplace")
+
+
+def _zip_name(info: zipfile.ZipInfo) -> str:
+    """macOS and Info-ZIP write UTF-8 without the flag for it, and `zipfile` then reads code page 437."""
+    with contextlib.suppress(UnicodeError):
+        if not info.flag_bits & _ZIP_UTF8:
+            return _normal(info.filename.encode("cp437").decode())
+    return _normal(info.filename)
 
 
 @contextlib.contextmanager
@@ -202,7 +240,7 @@ def open_zip(url: str) -> Iterator[zipfile.ZipFile]:
 
 
 def zip_files(archive: zipfile.ZipFile) -> Iterator[tuple[str, zipfile.ZipInfo]]:
-    named = ((_normal(info.filename), info) for info in archive.infolist() if not info.is_dir())
+    named = ((_zip_name(info), info) for info in archive.infolist() if not info.is_dir())
     return ((name, info) for name, info in named if not inputs.is_hidden(name))
 
 

@@ -17,7 +17,7 @@ from prebatch.storage import FileInfo
 
 __all__ = ["Listed", "SplitFiles", "is_notice", "named_splits"]
 
-_ADVICE = """Say which files make each split, for example: --set 'files={train: "train*", validation: "holdout*"}'."""
+_ADVICE = """Name each split's files, for example: --set 'files={train: "train*", validation: "holdout*"}'."""
 _NOTICE = re.compile(r"(readme|licen[cs]e|notice|md5sums?|sha\d+sums?)(\.\w+)?|.*\.(md5|sha\d+)", re.IGNORECASE)
 
 

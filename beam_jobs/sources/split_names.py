@@ -63,7 +63,7 @@ def of_files(
     must_tell = [DEFAULT] in found if rest_is_train else any(found)
     for path, splits in zip(paths, found, strict=True):
         if len(splits) > 1 or (must_tell and not splits):
-            raise InputError(f"The name of {path!r} does not tell its split. {advice}")
+            raise InputError(f"Say which split is meant: the name of {path!r} does not tell its split. {advice}")
     return [splits[0] if splits else DEFAULT for splits in found]
 
 

@@ -1,25 +1,54 @@
 """Any set of image files: `[SPLIT/]CLASS/FILE`, in a folder, a tar or a zip."""
 
-from beam_jobs import inputs
+import posixpath
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
+
 from beam_jobs.formats import archives, keylists
 from beam_jobs.formats.archives import Member
+from beam_jobs.inputs import find_files, is_hidden, refuse_overlap, relative, root_of, subfolders
 from beam_jobs.labels.rules import NO_LABEL
 from beam_jobs.recipe.settings import SideFile
 from beam_jobs.source import Plan
+from beam_jobs.sources import split_names
 from beam_jobs.sources.images import image_sets
+from beam_jobs.sources.images.image_sets import Conventions, Found, Path, composed
 from beam_jobs.sources.images.image_source import ImageSource, Item, cut
 from prebatch import storage
 from prebatch.errors import InputError
 from prebatch.storage import FileInfo
 
+_METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
+
+
+class _Contents(NamedTuple):
+    files: list[FileInfo]
+    images: list[Member]
+    notes: list[Member]
+    folders: list[str] | None  # In archives. None for loose files.
+    warnings: list[str]
+
 
 class ImageFolder(ImageSource):
     classes: SideFile | None = None
+    split_folders: bool | None = None
 
     def plan(self, input: str) -> Plan:
-        files, images, warnings = _find(input)
-        found, outside, doubts = image_sets.classify(images, "train")
-        warnings += doubts + image_sets.passed_over(outside, "outside the split folders")
+        return self.plan_several([input])
+
+    def plan_several(self, inputs: Sequence[str]) -> Plan:
+        found: list[Found] = []
+        warnings, folders, files = [], set[str](), []
+        for input in inputs:
+            contents = _find(input)
+            split = _split_of_input(input) if len(inputs) > 1 and self.split_folders is not False else None
+            placed = image_sets.classify(contents.images, split or "train", Conventions(self.split_folders))
+            found += placed.found
+            files.append(contents.files if contents.images else [])
+            folders.update(_beside_classes(input, contents.folders, placed.class_parents))
+            warnings += contents.warnings + placed.warnings + _unstored(contents)
+            warnings += image_sets.passed_over(placed.outside, "outside the split folders")
+        refuse_overlap(inputs, files)
 
         # A split with no class folders has no labels. In one that has them, a loose image is a stray.
         labelled = {image.split for image in found if image.class_name}
@@ -27,10 +56,14 @@ class ImageFolder(ImageSource):
         warnings += image_sets.passed_over(strays, "outside the class folders")
         names = sorted({image.class_name for image in found if image.class_name})
         classes = keylists.read_classes(self.classes) if self.classes else names
-        labels = {name: label for label, name in enumerate(classes)}
+        labels = {composed(name): label for label, name in enumerate(classes)}
+        if len(labels) < len(classes):
+            raise InputError(f"{self.classes} lists a class twice, with its accents spelt in two ways. Keep one.")
         if unlisted := [name for name in names if name not in labels]:
             raise InputError(f"The class folder {unlisted[0]!r} is not listed in {self.classes}.")
-        warnings += image_sets.untrained(classes, {c for _, split, c in found if split == "train" and c})
+        warnings += image_sets.untrained(labels, {c for _, split, c in found if split == "train" and c})
+        if not self.classes:
+            warnings += _surprising_numbers(names, folders)
         if names and (bare := {image.split for image in found} - labelled - {"test"}):
             warnings.append(f"The split {min(bare)} has no class folders, so its labels are -1.")
         items = [
@@ -38,7 +71,7 @@ class ImageFolder(ImageSource):
             for image in found
             if image.class_name or image.split not in labelled
         ]
-        return Plan(cut(items), files, classes or None, warnings=warnings)
+        return Plan(cut(items), [file for some in files for file in some], classes or None, warnings=warnings)
 
 
 class UnlabelledImages(ImageSource):
@@ -47,30 +80,97 @@ class UnlabelledImages(ImageSource):
     split: str
 
     def plan(self, input: str) -> Plan:
-        files, images, warnings = _find(input)
-        return Plan(cut([Item(image, self.split, NO_LABEL) for image in images]), files, warnings=warnings)
+        contents = _find(input)
+        items = [Item(image, self.split, NO_LABEL) for image in contents.images]
+        return Plan(cut(items), contents.files, warnings=contents.warnings)
 
 
-def _find(input: str) -> tuple[list[FileInfo], list[Member], list[str]]:
-    files, root = inputs.find_files(input, in_shards=False), inputs.root_of(input)
+def _find(input: str) -> _Contents:
+    files, root = find_files(input, in_shards=False), root_of(input)
     packed = [file for file in files if archives.is_tar(file.url) or archives.is_zip(file.url)]
+    folders: list[str] | None = None
     if packed and not any(image_sets.is_image(file.url) for file in files):
-        files, members = packed, [member for file in packed for member in _members(file.url, len(packed) > 1)]
+        files, folders = packed, []
+        members = [member for file in packed for member in _members(file.url, len(packed) > 1, folders)]
     else:
-        members = [Member(inputs.relative(file.url, root), file.url, 0, file.size) for file in files]
+        members = [Member(relative(file.url, root), file.url, 0, file.size) for file in files]
         files = [file for file in files if image_sets.is_image(file.url)]
     images = [member for member in members if image_sets.is_image(member.name)]
-    others = [m for m in members if not image_sets.is_image(m.name) and not image_sets.is_note(storage.name(m.name))]
-    return files, images, image_sets.passed_over(others, "without an image's extension")
+    rest = [member for member in members if not image_sets.is_image(member.name)]
+    notes = [member for member in rest if image_sets.is_note(storage.name(member.name))]
+    others = [member for member in rest if not image_sets.is_note(storage.name(member.name))]
+    return _Contents(files, images, notes, folders, image_sets.passed_over(others, "without an image's extension"))
 
 
-def _members(archive: str, is_one_of_several: bool) -> list[Member]:
+def _members(archive: str, is_one_of_several: bool, folders: list[str]) -> list[Member]:
     """Among several archives, one that is named for a split, or that holds no folders, stands for a folder."""
-    members, stem = list(image_sets.list_archive(archive)), storage.name(archive).partition(".")[0]
-    folder = image_sets.split_of_container(stem) or (None if any("/" in member.name for member in members) else stem)
+    own: list[str] = []
+    members, stem = list(archives.members(archive, own)), storage.name(archive).partition(".")[0]
+    own += {posixpath.dirname(member.name) for member in members}
+    folder = split_names.of_container(stem) or (None if any("/" in member.name for member in members) else stem)
     if not (is_one_of_several and folder):
+        folders += own
         return members
-    return [member._replace(name=f"{folder}/{member.name.removeprefix(folder + '/')}") for member in members]
+
+    def inside(name: str) -> str:
+        return posixpath.join(folder, f"{name}/".removeprefix(folder + "/")).rstrip("/")
+
+    folders += map(inside, own)
+    return [member._replace(name=inside(member.name)) for member in members]
+
+
+def _split_of_input(input: str) -> str | None:
+    name = storage.name(storage.absolute(input))
+    if archives.is_tar(name) or archives.is_zip(name):
+        return split_names.of_container(name.partition(".")[0])
+    return split_names.of_folder(storage.name(root_of(input)))
+
+
+def _beside_classes(input: str, packed: list[str] | None, parents: Collection[Path]) -> Iterator[str]:
+    """The names of all folders that lie where classes do, with or without images."""
+    if packed is not None:
+        paths = (tuple(composed(folder).split("/")) for folder in packed if folder and not is_hidden(folder))
+        yield from (path[-1] for path in paths if path[:-1] in parents)
+    elif (root := root_of(input)) == storage.absolute(input):  # A glob leaves folders out on purpose.
+        yield from (composed(name) for parent in parents for name in subfolders(storage.join(root, *parent)))
+
+
+def _surprising_numbers(names: list[str], folders: set[str]) -> list[str]:
+    warnings = []
+    fix = "list the classes in order, one a line, in a file, and --set classes=FILE."
+    if empty := sorted(folders.difference(names)):
+        warnings.append(
+            f"{len(empty):,} empty folder(s), such as {empty[0]!r}, hold no images and are no classes, so the classes "
+            f"after them get lower labels. To keep their places, {fix}"
+        )
+    numbers = [int(name) for name in names if name.isascii() and name.isdigit()]
+    # Numbers from 1, or years, are plainly not meant as labels; their order still is.
+    if len(numbers) == len(names) and (numbers != sorted(numbers) or 0 in numbers):
+        moved = [(name, label) for label, name in enumerate(names) if int(name) != label]
+        warnings += [
+            f"Class folders are sorted as text, so the folder {name!r} is label {label}. For other numbers, {fix}"
+            for name, label in moved[-1:]
+        ]
+    return warnings
+
+
+def _unstored(contents: _Contents) -> list[str]:
+    """Warnings about notes that belong to the images."""
+    stems = {image.name.rpartition(".")[0] for image in contents.images} if contents.notes else set()
+    captions = [
+        note
+        for note in contents.notes
+        if (stem := note.name.rpartition(".")[0]) in stems
+        or (image_sets.is_image(stem) and stem.rpartition(".")[0] in stems)
+    ]
+    tables = [note.name for note in contents.notes if storage.name(note.name) in _METADATA]
+    return [
+        *(
+            f"{text} The webdataset recipe stores such captions beside their images."
+            for text in image_sets.passed_over(captions, "named like an image")
+        ),
+        *(f"The columns of {name} are not stored. The table recipe stores them." for name in tables[:1]),
+    ]
 
 
 SOURCE = ImageFolder

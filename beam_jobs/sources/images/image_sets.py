@@ -1,22 +1,20 @@
-"""Finds image files in folders and archives, and tells their splits and classes from their paths."""
+"""Tells the splits and classes of image files from their paths."""
 
 import collections
-import posixpath
 import re
-from collections.abc import Collection, Iterable, Iterator
+import unicodedata
+from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
-from beam_jobs.formats import archives
 from beam_jobs.formats.archives import Member
-from beam_jobs.formats.keylists import WNID
+from beam_jobs.sources import split_names
 from prebatch.errors import InputError
 
-_IMAGE = re.compile(r"\.(jpe?g|jpe|jfif|png|webp|gif|bmp|tiff?|p[pg]m|heic|avif)$", re.IGNORECASE)
+_IMAGE = re.compile(r"\.(jpe?g|jpe|jfif|jp2|png|webp|gif|bmp|tiff?|p[bgnp]m|heic|avif)$", re.IGNORECASE)
 _NOTES = re.compile(r"(\.(txt|md|xml|json|jsonl|[ct]sv|ya?ml|html?|pdf|py|sh|m|mat|md5)|readme|license|copying)$", re.I)
-_SPLIT = re.compile(r"(ilsvrc\d+_img_)?(?P<word>train|training|val|valid|validation|test|testing)", re.IGNORECASE)
-_SPLIT_NAMES = {"tra": "train", "val": "validation", "tes": "test"}
 
 Path = tuple[str, ...]
+_Placed = dict[Path, tuple[str, int]]  # For each folder that lies in a split's, that split and its folder's depth.
 
 
 class Found(NamedTuple):
@@ -25,6 +23,21 @@ class Found(NamedTuple):
     member: Member
     split: str
     class_name: str | None
+
+
+class Classified(NamedTuple):
+    found: list[Found]
+    outside: list[Member]  # Those in no split's folder, where others are in one.
+    warnings: list[str]
+    class_parents: set[Path]  # The folders that hold class folders.
+
+
+class Conventions(NamedTuple):
+    """What is known beforehand about a set's names."""
+
+    split_folders: bool | None = None  # Whether a folder called `train` is a split. None: if that is beyond doubt.
+    is_class: Callable[[str], object] = lambda name: False  # Whether a folder is a class wherever it lies.
+    class_of_file: Callable[[str], str | None] = lambda name: None  # For a file that stands for a class's folder.
 
 
 def is_image(name: str) -> bool:
@@ -36,112 +49,126 @@ def is_note(name: str) -> bool:
     return _NOTES.search(name) is not None
 
 
-def class_of_tar(name: str) -> str | None:
-    base = posixpath.basename(name)
-    return base[:-4] if base.lower().endswith(".tar") and WNID.fullmatch(base[:-4]) else None
+def composed(name: str) -> str:
+    """macOS spells `é` as two characters, and other systems as one."""
+    return unicodedata.normalize("NFC", name)
 
 
-def split_of_folder(name: str) -> str | None:
-    match = _SPLIT.fullmatch(name)
-    return _SPLIT_NAMES[match["word"][:3].lower()] if match else None
-
-
-def split_of_container(name: str) -> str | None:
-    """The split that a word in the name of an archive, or of the input folder, stands for."""
-    splits = set(filter(None, map(split_of_folder, re.split(r"[^a-zA-Z]+", name))))
-    return splits.pop() if len(splits) == 1 else None
-
-
-def list_archive(url: str) -> Iterator[Member]:
-    if archives.is_zip(url):
-        yield from archives.zip_members(url)
-    else:
-        with archives.open_seekable(url) as stream:
-            yield from archives.tar_members(stream, url)
-
-
-def classify(members: list[Member], default_split: str) -> tuple[list[Found], list[Member], list[str]]:
-    """Places the images of one folder or archive. Also returns those outside its split folders, and warnings.
+def classify(members: list[Member], default_split: str, conventions: Conventions) -> Classified:
+    """Places the images of one folder or archive.
 
     A class is the first folder below the split's, after any that only wrap all the others.
     """
     by_folder: dict[Path, list[Member]] = collections.defaultdict(list)
     for member in members:
-        # A class tar stands for its class's folder.
-        by_folder[tuple(filter(None, [*member.name.split("/")[:-1], class_of_tar(member.name)]))].append(member)
-    split_folders = _split_folders(list(by_folder))
+        folders = [*composed(member.name).split("/")[:-1], conventions.class_of_file(member.name)]
+        by_folder[tuple(filter(None, folders))].append(member)
+    placed = _split_folders(list(by_folder), conventions)
     below: dict[str, dict[Path, Path]] = collections.defaultdict(dict)
     for path in by_folder:
-        if not split_folders:
+        if not placed:
             below[default_split][path] = path
-        elif path in split_folders:
-            split, depth = split_folders[path]
+        elif path in placed:
+            split, depth = placed[path]
             below[split][path] = path[depth + 1 :]
 
-    found: list[Found] = []
-    warnings, trained = [], set[str]()
+    outside = [member for path in by_folder if placed and path not in placed for member in by_folder[path]]
+    result, trained = Classified([], outside, [], set()), set[str]()
     for split in sorted(below, key=lambda name: name != "train"):
-        classes, doubtful = _classes(below[split], trained)
+        classes, skipped, doubtful = _classes(below[split], trained, conventions.is_class)
         trained = trained if split != "train" else set(filter(None, classes.values()))
-        found += (Found(member, split, classes[path]) for path in classes for member in by_folder[path])
+        result.found.extend(Found(member, split, classes[path]) for path in classes for member in by_folder[path])
+        result.class_parents.update(
+            path[: len(path) - len(rest) + skipped] for path, rest in below[split].items() if classes[path]
+        )
         if doubtful:
-            warnings.append(
+            result.warnings.append(
                 f"The folder {doubtful!r} is taken as one class, though it holds only other folders. If those are "
                 "the classes, give --input a folder that holds only them."
             )
-    outside = [
-        member for path in by_folder if split_folders and path not in split_folders for member in by_folder[path]
-    ]
-    return found, outside, warnings
+    if not result.class_parents and len(above := sorted({path[:depth] for path, (_, depth) in placed.items()})) > 1:
+        result.warnings.append(
+            f"Split folders lie inside others, such as {'/'.join(above[-1])!r}, and hold no classes, so labels are -1. "
+            "If the outer folders are the classes, arrange the images as SPLIT/CLASS/FILE."
+        )
+    return result
 
 
-def _split_folders(paths: list[Path]) -> dict[Path, tuple[str, int]]:
-    """For each path that lies in a split's folder, the split and that folder's depth. Empty if there are none.
+def _split_folders(paths: list[Path], conventions: Conventions) -> _Placed:
+    """Empty if there are none.
 
     A class may be called `train`, as in a set of vehicles. So beside other folders, a name counts as a split's
     only if it holds classes; and a mere word in a name, as in `seg_train`, only if another split has one too.
     """
-    for split_of, splits_needed in ((split_of_folder, 1), (split_of_container, 2)):
+    if conventions.split_folders is False:
+        return {}
+    for split_of, splits_needed in ((split_names.of_folder, 1), (split_names.of_container, 2)):
         firsts = {path: next(((s, i) for i, s in enumerate(map(split_of, path)) if s), None) for path in paths if path}
         placed = {path: first for path, first in firsts.items() if first}
         with_classes = {split for path, (split, depth) in placed.items() if depth < len(path) - 1}
-        if len(with_classes) >= splits_needed or (splits_needed == 1 and placed and len(placed) == len(firsts)):
+        is_evident = len(with_classes) >= splits_needed or (splits_needed == 1 and len(placed) == len(firsts))
+        if placed and (is_evident or conventions.split_folders):
             _refuse_aliases(placed)
+            if conventions.split_folders is None:
+                _refuse_doubt(placed, firsts.keys() - placed.keys(), conventions.is_class)
             return placed
     return {}
 
 
-def _refuse_aliases(placed: dict[Path, tuple[str, int]]) -> None:
+def _refuse_aliases(placed: _Placed) -> None:
     """`validation` beside `val` is most often a link or a copy."""
     names: dict[tuple[Path, str], str] = {}
     for path, (split, depth) in placed.items():
         first = names.setdefault((path[:depth], split), path[depth])
-        if first != path[depth] and split_of_folder(first):
+        if first != path[depth] and split_names.of_folder(first):
             raise InputError(
                 f"The folders {first} and {path[depth]} are both the split {split}. Keep or merge them in one."
             )
 
 
-def _classes(below: dict[Path, Path], trained: set[str]) -> tuple[dict[Path, str | None], str | None]:
-    """Each folder's class, and a class that looks more like a folder of classes."""
+def _refuse_doubt(placed: _Placed, outside: Collection[Path], is_class: Callable[[str], object]) -> None:
+    """`train/old` beside `bus` and `car` may be a split with one class, or a class with a folder in it."""
+    inside: dict[str, set[Path]] = collections.defaultdict(set)
+    for path, (split, depth) in placed.items():
+        inside[split].add(path[depth + 1 :])
+    counts = collections.Counter(name for paths in inside.values() for name in {path[-1] for path in paths if path})
+    firsts = collections.Counter(name for paths in inside.values() for name in {path[0] for path in paths if path})
+    if not outside or any(count > 1 or is_class(name) for name, count in (counts | firsts).items()):
+        return
+    path, (_, depth) = max(placed.items(), key=lambda pair: len(pair[0]) - pair[1][1])
+    others = sorted({other[: depth + 1] for other in outside})
+    trained = inside.get("train", set())
+    if len(others) > 1 or len(trained) < 2 or () in trained:
+        raise InputError(
+            f"Cannot tell whether the folder {'/'.join(path[: depth + 1])!r} is a split, or a class like "
+            f"{'/'.join(others[0])!r}. For a class, --set split_folders=false. For a split, "
+            "--set split_folders=true, which leaves out the images in no split's folder."
+        )
+
+
+def _classes(
+    below: dict[Path, Path], trained: set[str], is_class: Callable[[str], object]
+) -> tuple[dict[Path, str | None], int, str | None]:
+    """Each folder's class, how many folders wrap the classes, and a class that looks more like a folder of classes."""
     nested = [path for path in below.values() if path]
     skipped = 0
     while len({path[: skipped + 1] for path in nested}) == 1 and nested[0][skipped] not in trained:
         if all(len(path) == skipped + 1 for path in nested):
-            if trained and not WNID.fullmatch(nested[0][skipped]):  # As in `val/images`, which is no class.
+            if trained and not is_class(nested[0][skipped]):  # As in `val/images`, which is no class.
                 skipped += 1
             break
         skipped += 1
         nested = [path for path in nested if len(path) > skipped]
     classes = {
-        folder: next(filter(WNID.fullmatch, path), path[skipped] if len(path) > skipped else None)
+        folder: next(filter(is_class, path), path[skipped] if len(path) > skipped else None)
         for folder, path in below.items()
     }
     inside = collections.defaultdict(set)
     for folder, path in below.items():
-        if (name := classes[folder]) and not WNID.fullmatch(name):
+        if (name := classes[folder]) and not is_class(name):
             inside[name].add(path[skipped + 1 : skipped + 2])
-    return classes, next((name for name, folders in inside.items() if len(folders) > 1 and () not in folders), None)
+    doubtful = next((name for name, folders in inside.items() if len(folders) > 1 and () not in folders), None)
+    return classes, skipped, doubtful
 
 
 def untrained(classes: Iterable[str], trained: Collection[str]) -> list[str]:

@@ -20,7 +20,7 @@ from transforms.images import MAX_FILE_BYTES, TOO_LARGE
 # Enough units to keep every core busy, whatever their number; and each a checkpoint of a few seconds' work.
 _UNITS_WANTED = 128
 _UNIT_BYTES = 2 << 20, 128 << 20
-_FILE_COST = 16 << 10  # A tiny image takes about as long as this many more bytes would.
+FILE_COST = 16 << 10  # A tiny image takes about as long as this many more bytes would.
 
 
 class Item(NamedTuple):
@@ -33,7 +33,7 @@ class Item(NamedTuple):
 
 def cut(items: list[Item]) -> list[Unit]:
     """Groups neighbouring items. A compressed tar cannot be entered midway, so it stays whole."""
-    target = int(np.clip(sum(map(_cost, items)) // _UNITS_WANTED, *_UNIT_BYTES))
+    target = unit_bytes(sum(map(_cost, items)))
     units = []
     for archive, group in itertools.groupby(items, lambda item: item.member.url if item.member.offset else ""):
         ordered = sorted(group, key=lambda item: item.member.offset)
@@ -47,8 +47,13 @@ def cut(items: list[Item]) -> list[Unit]:
     return units
 
 
+def unit_bytes(total: int) -> int:
+    """How much of an input of loose files makes one unit."""
+    return int(np.clip(total // _UNITS_WANTED, *_UNIT_BYTES))
+
+
 def _cost(item: Item) -> int:
-    return item.member.size + _FILE_COST
+    return item.member.size + FILE_COST
 
 
 class ImageSource(DecodesPhotos):

@@ -3,7 +3,7 @@
 import contextlib
 import posixpath
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from beam_jobs.formats import archives, keylists
@@ -14,8 +14,9 @@ from beam_jobs.sources.images import image_sets
 from beam_jobs.sources.images.image_sets import Found
 from beam_jobs.sources.images.image_source import ImageSource, Item, cut
 from beam_jobs.sources.images.imagenet import imagenet_labels
+from beam_jobs.sources.images.imagenet.imagenet_files import Contents, is_validation_image, survey
 from beam_jobs.sources.images.imagenet.imagenet_labels import GROUND_TRUTH, META, SOLUTION, image_number
-from beam_jobs.sources.images.imagenet.imagenet_layout import Contents, is_validation_image, survey
+from beam_jobs.sources.images.imagenet.wnids import WNID
 from beam_jobs.sources.wanted import KnowsSplits
 from prebatch import storage
 from prebatch.errors import InputError
@@ -28,6 +29,7 @@ class ImageNet(ImageSource, KnowsSplits):
 
     classes: SideFile | None = None
     validation_labels: SideFile | None = None
+    split_folders: bool | None = None
 
     def key_of(self, name: str) -> str:
         return posixpath.basename(name)
@@ -41,8 +43,11 @@ class ImageNet(ImageSource, KnowsSplits):
         return int(label[number])
 
     def plan(self, input: str) -> Plan:
-        contents = survey(input)
-        listed = set(keylists.read_classes(self.classes)) if self.classes else set()
+        return self.plan_several([input])
+
+    def plan_several(self, inputs: Sequence[str]) -> Plan:
+        contents = survey(inputs, self.split_folders)
+        listed = set(map(image_sets.composed, keylists.read_classes(self.classes))) if self.classes else set()
         train, strays = _in_classes(contents.train, listed)
         if strays and not train:
             raise InputError(f"{strays[0].name} is in no class folder, and its name does not start with a wnid.")
@@ -97,7 +102,7 @@ class ImageNet(ImageSource, KnowsSplits):
 def _in_classes(images: list[Found], listed: set[str]) -> tuple[list[Found], list[Member]]:
     """Those in a class, and the rest. Beside folders named by wnid, one called `figures` is no class."""
     names = {image.class_name for image in images if image.class_name}
-    wnids = set(filter(keylists.WNID.fullmatch, names))
+    wnids = set(filter(WNID.fullmatch, names))
     classes = wnids | listed if wnids else names
     kept = [image for image in images if image.class_name in classes]
     return kept, [image.member for image in images if image.class_name not in classes]
@@ -112,7 +117,7 @@ def _with_class(image: Found, by_number: dict[int, str]) -> Found:
         if listed is None:
             raise InputError(f"The validation labels cover {len(by_number):,} images, but not {name}.")
         return image._replace(class_name=listed)
-    is_comparable = is_validation_image(name) and keylists.WNID.fullmatch(image.class_name)
+    is_comparable = is_validation_image(name) and WNID.fullmatch(image.class_name)
     if is_comparable and listed not in (None, image.class_name):
         raise InputError(f"{name} lies in the folder of {image.class_name}, but the validation labels say {listed}.")
     return image

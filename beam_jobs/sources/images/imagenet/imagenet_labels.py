@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping
 
 from beam_jobs.formats import archives, keylists
 from beam_jobs.formats.tables import open_table
+from beam_jobs.sources.images.imagenet.wnids import WNID
 from prebatch.errors import InputError
 
 GROUND_TRUTH = "ilsvrc2012_validation_ground_truth.txt"
@@ -53,7 +54,7 @@ def from_solution(url: str) -> dict[int, str]:
         names, answers = (batch.words(column).to_pylist() for column in columns)
         batch.raise_first_problem()
         for name, answer in zip(names, answers, strict=True):
-            number, wnid = image_number(name), keylists.WNID.match(answer)
+            number, wnid = image_number(name), WNID.match(answer)
             if number is None or wnid is None:
                 raise InputError(f"{url}: expected a numbered image and a wnid, not {name!r} and {answer[:40]!r}.")
             if labels.setdefault(number, wnid[0]) != wnid[0]:
@@ -65,7 +66,7 @@ def from_list(url: str, known_classes: Collection[str], last_image: int) -> dict
     """One class name a line, where line k is image k."""
     lines = keylists.lines(keylists.read_text(url).rstrip())
     for number, name in enumerate(lines, 1):
-        if name and name not in known_classes and not keylists.WNID.fullmatch(name):
+        if name and name not in known_classes and not WNID.fullmatch(name):
             advice = " For the devkit's numbers, put the devkit itself in the input folder." * name.isdigit()
             raise InputError(f"{url}, line {number}: {name[:60]!r} is not a wnid or a known class.{advice}")
     names = list(filter(None, lines))

@@ -4,15 +4,16 @@ import dataclasses
 import itertools
 import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from beam_jobs import inputs
 from beam_jobs.formats import archives
 from beam_jobs.formats.archives import Member
-from beam_jobs.formats.keylists import WNID
+from beam_jobs.inputs import find_files, refuse_overlap, relative, root_of
+from beam_jobs.sources import split_names
 from beam_jobs.sources.images import image_sets
-from beam_jobs.sources.images.image_sets import Found
+from beam_jobs.sources.images.image_sets import Conventions, Found
 from beam_jobs.sources.images.imagenet.imagenet_labels import GROUND_TRUTH, META, SOLUTION
+from beam_jobs.sources.images.imagenet.wnids import WNID, class_of_tar
 from prebatch import storage
 from prebatch.errors import InputError
 from prebatch.storage import FileInfo
@@ -27,7 +28,7 @@ _UNNAMED = ""  # The split of images for which no folder, archive or file name g
 
 @dataclasses.dataclass
 class Contents:
-    files: list[FileInfo]
+    files: list[FileInfo] = dataclasses.field(default_factory=list)
     train: list[Found] = dataclasses.field(default_factory=list)
     validation: list[Found] = dataclasses.field(default_factory=list)
     label_files: dict[str, Member] = dataclasses.field(default_factory=dict)  # By lower-case base name.
@@ -35,14 +36,23 @@ class Contents:
     warnings: list[str] = dataclasses.field(default_factory=list)
 
 
-def survey(input: str) -> Contents:
-    contents, root = Contents(inputs.find_files(input, in_shards=False)), inputs.root_of(input)
+def survey(inputs: Sequence[str], split_folders: bool | None) -> Contents:
+    contents, conventions = Contents(), Conventions(split_folders, WNID.fullmatch, class_of_tar)
+    files = [_survey(contents, input, conventions) for input in inputs]
+    refuse_overlap(inputs, files)
+    contents.files = [file for some in files for file in some]
+    return contents
+
+
+def _survey(contents: Contents, input: str, conventions: Conventions) -> list[FileInfo]:
+    """Adds what one input holds, and returns those of its files that matter."""
+    files, root = find_files(input, in_shards=False), root_of(input)
     loose: list[Member] = []
     found: list[Found] = []
-    for file in contents.files:
-        member = Member(inputs.relative(file.url, root), file.url, 0, file.size)
+    for file in files:
+        member = Member(relative(file.url, root), file.url, 0, file.size)
         base = storage.name(file.url)
-        if image_sets.class_of_tar(base) or not (archives.is_tar(base) or archives.is_zip(base)):
+        if class_of_tar(base) or not (archives.is_tar(base) or archives.is_zip(base)):
             loose.append(member)
         elif _OTHER_DOWNLOADS.search(base):
             continue
@@ -50,41 +60,43 @@ def survey(input: str) -> Contents:
             contents.devkit = file.url
         elif _is_remote_validation_tar(file.url):
             found.append(Found(member, "validation", None))
-        elif members := list(image_sets.list_archive(file.url)):
-            found += _place(contents, members, member.name, image_sets.split_of_container(member.name))
+        elif members := list(archives.members(file.url)):
+            found += _place(contents, conventions, members, member.name, split_names.of_container(member.name))
         else:
             raise InputError(f"{file.url} is an archive with no files in it. Fetch it again.")
-    found += _place(contents, loose, "the input", image_sets.split_of_folder(storage.name(root)))
+    found += _place(contents, conventions, loose, "the input", split_names.of_folder(storage.name(root)))
 
-    named, unnamed, contents.validation = (
+    named, unnamed, validation = (
         [image for image in found if image.split == split] for split in ("train", _UNNAMED, "validation")
     )
-    contents.train = named or [image._replace(split="train") for image in unnamed]
+    contents.validation += validation
+    contents.train += named or [image._replace(split="train") for image in unnamed]
     if named:  # Such as ImageNet-R or some figures, which would otherwise add classes and shift every label.
         contents.warnings += image_sets.passed_over([image.member for image in unnamed], "that belong to no split")
 
     # Unrelated files, such as notes or a log beside the archives, may change without causing a rebuild.
     used = {image.member.url for image in found} | {member.url for member in contents.label_files.values()}
-    contents.files = [file for file in contents.files if file.url in used or file.url == contents.devkit]
-    return contents
+    return [file for file in files if file.url in used or file.url == contents.devkit]
 
 
 def is_validation_image(name: str) -> bool:
     return _VALIDATION_IMAGE.match(posixpath.basename(name)) is not None
 
 
-def _place(contents: Contents, members: list[Member], container: str, split: str | None) -> list[Found]:
+def _place(
+    contents: Contents, conventions: Conventions, members: list[Member], container: str, split: str | None
+) -> list[Found]:
     """The images of one archive, or of the loose files. Label files and warnings go into `contents`."""
     images, others = [], []
     for member in members:
         base = posixpath.basename(member.name)
         if base.lower() in (GROUND_TRUTH, META, SOLUTION) and "devkit_t3" not in member.name.lower():
             contents.label_files[base.lower()] = member
-        elif image_sets.is_image(base) or image_sets.class_of_tar(base):
+        elif image_sets.is_image(base) or class_of_tar(base):
             images += [] if _TEST_IMAGE.match(base) else [member]
         elif not image_sets.is_note(base) and ("/" in member.name or member.offset):
             others.append(member)
-    found, outside, doubts = image_sets.classify(images, split or _UNNAMED)
+    found, outside, doubts, _ = image_sets.classify(images, split or _UNNAMED, conventions)
     found += (Found(member, "validation", None) for member in outside if is_validation_image(member.name))
     outside = [member for member in outside if not is_validation_image(member.name)]
     contents.warnings += doubts + image_sets.passed_over(outside, f"outside the split folders of {container}")
@@ -109,8 +121,8 @@ def _by_file_name(images: list[Found]) -> Iterator[Found]:
 
 def _is_remote_validation_tar(url: str) -> bool:
     """Listing it would take a request for each of 50,000 headers, so one worker streams it instead."""
-    if storage.is_local(url) or image_sets.split_of_container(storage.name(url)) != "validation":
+    if storage.is_local(url) or split_names.of_container(storage.name(url)) != "validation":
         return False
     if archives.is_zip(url) or archives.is_compressed(url):
         return False
-    return any(_VALIDATION_IMAGE.match(first.name) for first in itertools.islice(image_sets.list_archive(url), 1))
+    return any(_VALIDATION_IMAGE.match(first.name) for first in itertools.islice(archives.members(url), 1))

@@ -1,0 +1,1 @@
+"""WebDataset: files that share a base name make one example."""

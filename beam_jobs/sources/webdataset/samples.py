@@ -1,0 +1,115 @@
+"""Groups the files of tars and folders into samples."""
+
+import collections
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import IO, NamedTuple
+
+from beam_jobs.formats import archives
+from beam_jobs.formats.archives import Member
+from beam_jobs.sources.images.image_sets import is_image
+from beam_jobs.sources.split_files import is_notice
+from prebatch import storage
+from transforms.images import MAX_FILE_BYTES
+
+_BOOKKEEPING = re.compile(r"__[^/]*__($|/)")  # The library keeps such names for itself.
+
+Wanted = Callable[[str], bool]  # Whether to read the files with an extension.
+
+
+class Sample(NamedTuple):
+    key: str
+    members: list[tuple[str, Member]]  # Each with its extension, in lower case.
+    contents: dict[str, bytes]  # Of those that were asked for.
+    end: int = 0  # In a tar, where its last member ends.
+
+
+def in_tar(url: str, wanted: Wanted, start: int = 0, stop: int | None = None) -> Iterator[Sample]:
+    """Runs of neighbours whose names agree up to the first dot, as the `webdataset` library groups them."""
+    key, members, contents, end = "", list[tuple[str, Member]](), dict[str, bytes](), start
+    with archives.open_seekable(url) as stream:
+        stream.seek(start)
+        for member in archives.tar_members(stream, url):
+            if stop is not None and member.offset > stop:
+                break
+            base, extension = _at_first_dot(member.name)
+            if not extension or _BOOKKEEPING.match(member.name):
+                continue
+            if base != key:
+                if _is_sample(members):
+                    yield Sample(key, members, contents, end)
+                key, members, contents = base, [], {}
+            members.append((extension, member))
+            _load(contents, stream, extension, member, wanted)
+            end = archives.end_of(member)
+    if _is_sample(members):
+        yield Sample(key, members, contents, end)
+
+
+def tar_cuts(url: str, size: int, step: int) -> Iterator[tuple[int, int]]:
+    """See `sharing.Cuts`. Keys hold no numbers, so none are counted."""
+    if archives.is_compressed(url):
+        return
+    due, previous = step, 0
+    for sample in in_tar(url, lambda extension: False):
+        if previous >= size - step // 2:
+            return
+        if previous >= due:
+            yield previous, 0
+            due = previous + step
+        previous = sample.end
+
+
+def in_listing(members: Iterable[Member], named: Collection[str]) -> list[Sample]:
+    """The samples among loose files, which need not be neighbours.
+
+    People put dots in the names of their photos. So a key runs to the last dot, unless the name ends in one of the
+    `named` extensions, or adds to another file's as `1.seg.png` does to `1.jpg`.
+    """
+    members = list(members)
+    photos = (_at_first_dot(member.name) for member in members if is_image(member.name))
+    plain = {base for base, extension in photos if "." not in extension}
+    endings = sorted(named, key=len, reverse=True)
+    groups: dict[str, list[tuple[str, Member]]] = collections.defaultdict(list)
+    for member in members:
+        key, extension = _at_first_dot(member.name)
+        if "." in extension and key not in plain:
+            last = extension.rpartition(".")[2]
+            extension = next((one for one in endings if f".{extension}".endswith(f".{one}")), last)
+            key = member.name[: -len(extension) - 1]
+        if extension:
+            groups[key].append((extension, member))
+    return [Sample(key, group, {}) for key, group in groups.items() if _is_sample(group)]
+
+
+def loaded(samples: Iterable[Sample], wanted: Wanted, zip_file: str | None) -> Iterator[Sample]:
+    """Samples from `in_listing` with their contents. They all lie in one zip, or all are loose."""
+    if zip_file:
+        with storage.open_read(zip_file) as stream:
+            yield from (_filled(sample, stream, wanted) for sample in samples)
+    else:
+        yield from (_filled(sample, None, wanted) for sample in samples)
+
+
+def _filled(sample: Sample, stream: IO[bytes] | None, wanted: Wanted) -> Sample:
+    contents: dict[str, bytes] = {}
+    for extension, member in sample.members:
+        _load(contents, stream, extension, member, wanted)
+    return sample._replace(contents=contents)
+
+
+def _load(contents: dict[str, bytes], stream: IO[bytes] | None, extension: str, member: Member, wanted: Wanted) -> None:
+    """Leaves out what would take a sample past the limit."""
+    if wanted(extension) and member.size + sum(map(len, contents.values())) <= MAX_FILE_BYTES:
+        contents[extension] = archives.read_member(stream, member) if stream else archives.read_alone(member)
+
+
+def _at_first_dot(name: str) -> tuple[str, str]:
+    dot = name.find(".", name.rfind("/") + 1)
+    return (name[:dot], name[dot + 1 :].lower()) if dot > 0 else (name, "")
+
+
+def _is_sample(members: list[tuple[str, Member]]) -> bool:
+    if len(members) != 1:
+        return bool(members)
+    return is_image(members[0][1].name) or not is_notice(members[0][1].name)
