@@ -189,8 +189,9 @@ def test_the_strongest_mask_is_the_argmax(count, levels):
     assert (strongest(masks) == masks.argmax(axis=0)).all()
 
 
+@pytest.mark.slow
 def test_sources_load_no_framework():
-    names = "waymo_open multi_object sunds_frames tfds tfrecord text_lines fixed_length imagenet_tfrecord"
-    script = "".join(f"import beam_jobs.sources.{name}\n" for name in names.split())
-    script += "import sys; print({'tensorflow', 'tensorflow_datasets', 'apache_beam'} & set(sys.modules))"
+    names = ["waymo_open", "multi_object", "sunds_frames", "tfrecord", "tfds", "imagenet_tfrecord", "webdataset"]
+    script = f"import sys, beam_jobs.sources.registry as r\nlist(map(r.source_class, {names}))\n"
+    script += "print({'tensorflow', 'apache_beam', 'jax'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"

@@ -26,7 +26,7 @@ def has_objects_last(values: np.ndarray, size: tuple[int, int]) -> bool | None:
     first_tiles, last_tiles = (bool((masks.sum(axis=0) == 1).all()) for masks in (first, last))
     if first_tiles != last_tiles:
         return last_tiles
-    first_edges, last_edges = (np.count_nonzero(masks[..., 1:] != masks[..., :-1]) for masks in (first, last))
+    first_edges, last_edges = (int((masks[..., 1:] != masks[..., :-1]).sum()) for masks in (first, last))
     return last_edges < first_edges if max(first_edges, last_edges) > 2 * min(first_edges, last_edges) else None
 
 

@@ -35,7 +35,7 @@ class Mapped(Settings):
     member: str
     field: str | None = None
     type: str | None = None
-    is_list: bool | None = pydantic.Field(None, alias="list")
+    is_list: bool | None = pydantic.Field(default=None, alias="list")
     fill: bool | int | float | str | None = None
 
     model_config = pydantic.ConfigDict(serialize_by_alias=True)

@@ -144,7 +144,8 @@ def _refuse_copies(images: list[Found]) -> None:
 def _read(member: Member) -> bytes:
     if member.size > _MAX_SIDE_FILE_BYTES:
         raise InputError(f"{member.name} in {member.url} is too large to be a label file.")
-    with archives.open_seekable(member.url) if member.offset else storage.open_read(member.url) as stream:
+    is_in_tar = member.offset and not member.zipped
+    with archives.open_seekable(member.url) if is_in_tar else storage.open_read(member.url) as stream:
         return archives.read_member(stream, member)
 
 
