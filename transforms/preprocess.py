@@ -61,7 +61,7 @@ class Preprocess:
                         size = Canvas.of({names[0]: first}, context).size
                 if not isinstance(run[0].op, _PluginOp):
                     _require_arrays(result, context, run[0])
-                result = run_group(run, result, context, kernel=resample_stored)
+                result = run_group(run, result, context, kernel=resample_stored, keep_types=True)
         except DoesNotFitError as error:
             raise BadRecordError(str(error)) from None
         if size is not None:

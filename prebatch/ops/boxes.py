@@ -10,6 +10,7 @@ from prebatch.ops.draws import Draws
 
 # Aspect ratios lie on a grid, so that their products with a height are exact on every kind of processor.
 _RATIO_STEPS = 4096
+_FEW = 8  # Attempts that settle nearly every box. NumPy makes the others only for the images that need them.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,10 +25,24 @@ class BoxLimits:
 
 def random_box(xp: Any, draws: Draws, height: Array, width: Array, limits: BoxLimits) -> list[Array]:
     """Top, left, height and width of the first attempt that passes, or else of the whole image."""
+    h, w, found = _first_size(
+        xp, draws, height, width, limits, min(limits.attempts, _FEW) if xp is np else limits.attempts
+    )
+    if xp is np and not found.all():
+        h, w = np.array(h), np.array(w)
+        state, *sides = (np.broadcast_to(values, found.shape)[~found] for values in (draws.state, height, width))
+        rest = dataclasses.replace(draws, state=state)
+        h[~found], w[~found], _ = _first_size(np, rest, sides[0], sides[1], limits, limits.attempts)
+    # As in TensorFlow, a box that has room to move never touches the bottom or right edge.
+    return [draws.below(0, height - h), draws.below(1, width - w), h, w]
+
+
+def _first_size(xp: Any, draws: Draws, height: Array, width: Array, limits: BoxLimits, attempts: int) -> list[Array]:
+    """The box's height and width, and whether any attempt passed."""
     full_height, full_width = (xp.asarray(side).astype(np.float32)[..., None] for side in (height, width))
     full = full_height * full_width
     least, most = (full * np.float32(fraction) for fraction in limits.areas)
-    attempt = 2 + 2 * np.arange(limits.attempts)
+    attempt = 2 + 2 * np.arange(attempts)
 
     low, high = (round(ratio * _RATIO_STEPS) for ratio in limits.ratios)
     ratio = (low + draws.below(attempt, high - low + 1)).astype(np.float32) / _RATIO_STEPS
@@ -44,10 +59,9 @@ def random_box(xp: Any, draws: Draws, height: Array, width: Array, limits: BoxLi
     area = h * w
     passes = (area >= least) & (area <= most) & (area >= full * np.float32(limits.min_covered))
     passes &= (h >= 1) & (w >= 1) & (h <= full_height) & (w <= full_width)
-    is_first = np.arange(limits.attempts) == xp.argmax(passes, axis=-1)[..., None]
+    is_first = np.arange(attempts) == xp.argmax(passes, axis=-1)[..., None]
     h, w = (
         xp.where(is_first, xp.where(passes, side, whole), 0).sum(-1).astype(np.int32)
         for side, whole in ((h, full_height), (w, full_width))
     )
-    # As in TensorFlow, a box that has room to move never touches the bottom or right edge.
-    return [draws.below(0, height - h), draws.below(1, width - w), h, w]
+    return [h, w, passes.any(-1)]

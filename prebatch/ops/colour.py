@@ -12,7 +12,7 @@ from prebatch.ops.canvas import Canvas
 
 
 class PixelOp(Op):
-    """Maps each image column, seen as [..., H, W, C], to float32."""
+    """Maps each image column, seen as [..., H, W, C]."""
 
     inflates = "floats"
 
@@ -29,29 +29,6 @@ class PixelOp(Op):
         raise NotImplementedError
 
 
-@dataclasses.dataclass(frozen=True)
-class ValueRange(PixelOp):
-    low: float
-    high: float
-    rescales = True
-
-    def pixels(self, x: Array, name: str, canvas: Canvas, context: Context) -> Array:
-        divisor = np.float32(255 / (self.high - self.low))
-        x = np.divide(x, divisor, out=x) if context.may_overwrite(x) else as_float(x / divisor)
-        if self.low:
-            x += np.float32(self.low)
-        return x
-
-
-class UnitRange(PixelOp):
-    """Integers go to 0..1. Floats are taken to be there already."""
-
-    rescales = True
-
-    def pixels(self, x: Array, name: str, canvas: Canvas, context: Context) -> Array:
-        return as_float(x * np.float32(1 / 255) if x.dtype.kind in "iu" else x)
-
-
 class Standardize(PixelOp):
     rescales = True
 
@@ -60,30 +37,6 @@ class Standardize(PixelOp):
         x = x - x.mean(axes, keepdims=True)
         deviation = context.xp.sqrt((x * x).mean(axes, keepdims=True))
         x /= context.xp.maximum(deviation, np.float32(math.prod(x.shape[-3:]) ** -0.5))
-        return x
-
-
-class Normalize(PixelOp):
-    """Subtracts the dataset's mean and divides by its standard deviation, by channel."""
-
-    rescales = needs_levels = True
-
-    def pixels(self, x: Array, name: str, canvas: Canvas, context: Context) -> Array:
-        known = context.attributes.get("statistics") or {}
-        statistics = known.get(name) or (known.get("image") if name == "video" else None)
-        if not statistics:
-            raise UsageError(
-                f"the dataset has no statistics for {name!r}. Build it with the recipe's `analysis`, "
-                "or use a fixed scale such as -1_to_1."
-            )
-        mean, deviation = (np.asarray(statistics[key], np.float32).reshape(-1) for key in ("mean", "std"))
-        if len(mean) != x.shape[-1]:
-            raise UsageError(f"{name!r} has {x.shape[-1]} channels, but its statistics have {len(mean)}.")
-        # Spread over the width, because NumPy is slow over a last axis of 3. A constant channel becomes 0.
-        row = (x.shape[-2], 1)
-        mean = np.tile(mean, row)
-        x = np.subtract(x, mean, out=x) if context.may_overwrite(x) else as_float(x - mean)
-        x /= np.tile(np.where(deviation > 0, deviation, np.float32(1)), row)
         return x
 
 

@@ -10,7 +10,8 @@ from prebatch.errors import UsageError, unknown
 MAX_CHARACTERS = 10_000
 MAX_OPS = 100
 
-_S4L_CALL = re.compile(r"([\w.-]+)\s*(?:\(([^()]*)\))?")
+_S4L_CALL = re.compile(r"([\w.-]+)\s*(?:\(((?:[^()]|\([^()]*\))*)\))?")
+_S4L_ARGUMENT = re.compile(r"(?:^|,)((?:\([^()]*\)|\[[^\[\]]*\]|[^,])*)")
 _INTEGER = re.compile(r"[+-]?[0-9]{1,30}")
 _DECIMAL = re.compile(r"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?")
 _WORDS = {"true": True, "false": False, "none": None}
@@ -40,20 +41,27 @@ def parse(spec: str, dialect: str) -> list[Call]:
 
 
 def _parse_s4l(text: str) -> Call:
-    """Arguments are plain text between commas; names such as `-1_to_1` are not Python."""
+    """Arguments are plain text between commas, or lists in brackets; names such as `-1_to_1` are not Python."""
     match = _S4L_CALL.fullmatch(text)
     if not match:
         raise _malformed(text)
     args, keywords = [], []
-    for argument in (match[2] or "").strip().removesuffix(",").split(",") if (match[2] or "").strip() else ():
+    arguments = (match[2] or "").strip()
+    for argument in _S4L_ARGUMENT.findall(arguments.removesuffix(",")) if arguments else ():
         key, equals, value = (part.strip() for part in argument.partition("="))
         if not key or (equals and not value):
             raise UsageError(f"Op {text!r} has an empty argument.")
         if equals:
-            keywords.append((key, _plain_value(value)))
+            keywords.append((key, _argument(value)))
         else:
-            args.append(_plain_value(key))
+            args.append(_argument(key))
     return _call(text, match[1], args, keywords)
+
+
+def _argument(text: str) -> Any:
+    if text[0] + text[-1] in ("()", "[]"):
+        return tuple(_plain_value(item.strip()) for item in text[1:-1].strip().removesuffix(",").split(","))
+    return _plain_value(text)
 
 
 def _plain_value(text: str) -> Any:

@@ -10,6 +10,7 @@ from prebatch.ops.base import Batch, Context, DoesNotFitError, Op, as_float, cho
 from prebatch.ops.boxes import BoxLimits
 from prebatch.ops.canvas import Canvas
 from prebatch.ops.geometry import FixedCrop, RandomBox, RandomCrop, Resize, ResizeSmall
+from prebatch.ops.scaling import VideoRange
 from prebatch.ops.taps import METHODS
 
 
@@ -110,10 +111,14 @@ class ImageToVideo(Op):
         return result
 
 
-class VideoFromTfds(Op):
-    """ISA's batch. Of the other columns, only those with a role or a leading `_` stay."""
+def video_from_tfds() -> list[Op]:
+    return [VideoFromTfds(), VideoRange(0, 1)]
 
-    presents = rescales = needs_levels = True
+
+class VideoFromTfds(Op):
+    """ISA's batch, but for the pixels' scale. Of other columns, only those with a role or a leading `_` stay."""
+
+    presents = needs_levels = True
 
     def __call__(self, batch: Batch, context: Context) -> Batch:
         if "video" not in batch:
@@ -122,11 +127,9 @@ class VideoFromTfds(Op):
         result = {name: value for name, value in batch.items() if name.startswith("_")}
         for name in canvas.names:
             value, role = batch[name], context.roles[name]
-            if role == "image":
-                value = as_float(value * np.float32(1 / 255))
-            elif role == "depth":
+            if role == "depth":
                 value = as_float(canvas.with_channels(value))
-            else:
+            elif role == "mask":
                 value = value[..., 0] if canvas.has_channels(value) and value.shape[-1] == 1 else value
                 value = value.astype(np.uint8 if name == "padding_mask" else np.int32)
             result[name] = value

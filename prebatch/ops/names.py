@@ -1,10 +1,11 @@
 """Each dialect's ops by name. An entry takes the op's arguments and returns an `Op`, or a list of them."""
 
-from prebatch.ops import colour, geometry, isa, masks, s4l, text
+from prebatch.ops import colour, geometry, isa, masks, s4l, scaling, text
 from prebatch.ops.steps import Factory
 
 SHARED: dict[str, Factory] = {
-    "normalize": colour.Normalize,
+    "normalize": scaling.normalize,
+    "to_uint8": scaling.ToUint8,
     "text_features": text.MakeTextFeatures,
     "expand_projection": text.ExpandProjection,
 }
@@ -34,7 +35,7 @@ S4L: dict[str, Factory] = {
 ISA: dict[str, Factory] = {
     "tfds_image_to_tfds_video": isa.ImageToVideo,
     "sunds_to_tfds_video": isa.ImageToVideo,
-    "video_from_tfds": isa.VideoFromTfds,
+    "video_from_tfds": isa.video_from_tfds,
     "top_left_crop": isa.top_left_crop,
     "central_crop": isa.central_crop,
     "resize": isa.resize,

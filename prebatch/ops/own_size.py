@@ -1,7 +1,7 @@
 """Runs ops image by image, for datasets that keep images at their own size."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -9,7 +9,6 @@ from prebatch.ops.base import Batch, Context, DoesNotFitError, is_numeric
 from prebatch.ops.canvas import ROLES
 from prebatch.ops.geometry import FiveCrops, FixedCrop, RandomCrop
 from prebatch.ops.steps import Step
-from prebatch.ops.warp import run_group
 
 
 def own_size_columns(batch: Batch, context: Context) -> list[str]:
@@ -18,7 +17,7 @@ def own_size_columns(batch: Batch, context: Context) -> list[str]:
     return [name for name in objects if any(np.ndim(value) >= 2 for value in batch[name].flat)]
 
 
-def run_per_image(steps: Sequence[Step], batch: Batch, context: Context, stack: bool) -> Batch:
+def run_per_image(run: Callable[[Batch, Context], Batch], batch: Batch, context: Context, stack: bool) -> Batch:
     """Images, masks and depth stay object arrays, unless `stack` says that their sizes now agree."""
     ragged = own_size_columns(batch, context)
     index, epoch = (np.broadcast_to(counter, context.rows) for counter in (context.index, context.epoch))
@@ -29,7 +28,7 @@ def run_per_image(steps: Sequence[Step], batch: Batch, context: Context, stack: 
         example |= {name: batch[name][at][None] for name in ragged}
         alone = dataclasses.replace(context, rows=(1,), index=index[row], epoch=epoch[row], given=None)
         try:
-            example = run_group(steps, example, alone)
+            example = run(example, alone)
         except DoesNotFitError as error:
             raise DoesNotFitError(f"The row with _index {index[at]}: {error}") from None
         for name, value in example.items():

@@ -62,7 +62,7 @@ def _along(xp: Any, pixels: Array, taps: Taps, axis: int) -> Array:
 
 def _image_by_image(pixels: np.ndarray, down: Taps, across: Taps) -> np.ndarray:
     """The same as `_along` twice, but one image's temporaries stay in the processor's cache."""
-    down, across = _without_idle_taps(down), _without_idle_taps(across)
+    down, across = without_idle_taps(down), without_idle_taps(across)
     tables = [table for table in (*down, *across) if table is not None]
     leading = np.broadcast_shapes(pixels.shape[:-3], *(table.shape[:-2] for table in tables))
     height, width, channels = down.index.shape[-2], across.index.shape[-2], pixels.shape[-1]
@@ -84,7 +84,7 @@ def _image_by_image(pixels: np.ndarray, down: Taps, across: Taps) -> np.ndarray:
     return result
 
 
-def _without_idle_taps(taps: Taps) -> Taps:
+def without_idle_taps(taps: Taps) -> Taps:
     """Taps are counted for the worst case that a compiler must allow for; NumPy can see the weights."""
     if taps.weight is None:
         return taps

@@ -1,6 +1,7 @@
 """Applies online ops to batches, on the host or on a device."""
 
 import dataclasses
+import functools
 import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -11,10 +12,12 @@ import numpy as np
 from prebatch.errors import UsageError
 from prebatch.format.columns import ANY_LENGTH
 from prebatch.ops.base import Array, Batch, Context, Op, is_numeric
+from prebatch.ops.fuse import first_pass, run_pass
 from prebatch.ops.geometry import Flip
 from prebatch.ops.own_size import fill_padding, own_size_columns, run_per_image
+from prebatch.ops.scaling import Normalize
 from prebatch.ops.steps import Step
-from prebatch.ops.warp import group, run_group
+from prebatch.ops.warp import group
 
 
 class Online:
@@ -23,8 +26,10 @@ class Online:
     It equals `device(host(batch))`, except that it passes on columns of strings.
     """
 
-    def __init__(self, steps: Sequence[Step], settings: Context, whole_image: bool) -> None:
+    def __init__(self, steps: Sequence[Step], settings: Context, whole_image: bool, threads: int) -> None:
         self._settings = settings
+        self._threads = threads
+        self._rescaler = next((step for step in steps if step.op.rescales), None)
         self._groups = group(steps)
         self._squeezed_until = self._through_first(lambda op: op.geometric and not isinstance(op, Flip))
         if not whole_image:
@@ -64,15 +69,32 @@ class Online:
         if own_size_columns(batch, context):
             leading = [step for run in self._groups[: self._own_size_until] for step in run]
             batch = fill_padding(leading, batch, context)
-        for at in range(start, stop):
-            run = self._groups[at]
-            if run[0].op.host_only and context.xp is not np:
-                raise UsageError(f"Op {run[0].text!r} runs only on the host: call .host first, and jit .device.")
-            if own_size_columns(batch, context) and not run[0].op.host_only:
-                batch = run_per_image(run, batch, context, stack=any(step.op.fixes_size for step in run))
+        if start == 0:
+            self._check_units(batch, context)
+        while start < stop:
+            groups = first_pass(self._groups[start:stop])
+            first = groups[0][0]
+            if first.op.host_only and context.xp is not np:
+                raise UsageError(f"Op {first.text!r} runs only on the host: call .host first, and jit .device.")
+            if not first.op.host_only and own_size_columns(batch, context):
+                stack = any(step.op.fixes_size for run in groups for step in run)
+                alone = functools.partial(run_pass, groups, squeezed=False, threads=1)
+                batch = run_per_image(alone, batch, context, stack)
             else:
-                batch = run_group(run, batch, context, squeezed=at < self._squeezed_until)
+                batch = run_pass(groups, batch, context, start < self._squeezed_until, self._threads)
+            start += len(groups)
         return batch
+
+    def _check_units(self, batch: Batch, context: Context) -> None:
+        """Published means are nearly always for pixels in 0..1. Used on 0..255, they would spoil a run in silence."""
+        step = self._rescaler
+        if step and isinstance(step.op, Normalize) and step.op.is_for_fractions:
+            for name in context.columns(batch, "image"):
+                if getattr(batch[name], "dtype", None) in (np.uint8, object):
+                    raise UsageError(
+                        f"Op {step.text!r} has numbers for pixels in 0..1, but {name!r} is in 0..255. "
+                        "Put 0_to_1 before it (video_from_tfds in the isa dialect), or multiply its numbers by 255."
+                    )
 
     def _context(self, batch: Batch) -> Context:
         xp, index = _namespace(batch), batch.get("_index")

@@ -9,8 +9,9 @@ from prebatch.errors import UsageError
 from prebatch.ops.base import Batch, Context, DoesNotFitError, Op, choice, integer, number, size_of
 from prebatch.ops.boxes import BoxLimits
 from prebatch.ops.canvas import Canvas
-from prebatch.ops.colour import InceptionColour, ToGray, UnitRange, ValueRange
+from prebatch.ops.colour import InceptionColour, ToGray
 from prebatch.ops.geometry import FiveCrops, FixedCrop, Flip, RandomBox, RandomCrop, Repeat, Resize, ResizeSmall
+from prebatch.ops.scaling import UnitRange, ValueRange
 from prebatch.ops.taps import CORNER_ALIGNED, METHODS
 
 MAX_VIEWS = 1024

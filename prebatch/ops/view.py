@@ -80,6 +80,10 @@ class View:
     # The photo's own height and width, while the view still shows all of a squeezed photo.
     original: tuple[Array, Array] | None = None
 
+    @classmethod
+    def whole(cls, size: tuple[int, int], views: tuple[int, ...]) -> "View":
+        return cls(Axis.whole(size[0]), Axis.whole(size[1]), views)
+
     @property
     def size(self) -> tuple[Array, Array]:
         return self.y.size, self.x.size

@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from prebatch.ops.canvas import Canvas
 from prebatch.ops.geometry import Move, RandomBox, ResizeSmall
 from prebatch.ops.resample import resample
 from prebatch.ops.steps import Step
-from prebatch.ops.view import Axis, View
+from prebatch.ops.view import View
 
 Kernel = Callable[[Any, Array, View, tuple[str, ...]], Array]
 
@@ -47,15 +47,25 @@ def check_boxes(steps: Sequence[Step]) -> None:
 
 
 def run_group(
-    steps: Sequence[Step], batch: Batch, context: Context, squeezed: bool = False, kernel: Kernel | None = None
+    steps: Sequence[Step],
+    batch: Batch,
+    context: Context,
+    squeezed: bool = False,
+    kernel: Kernel = resample,
+    last: Mapping[str, Kernel] | None = None,
+    keep_types: bool = False,
 ) -> Batch:
-    """`squeezed` says that images are whole photos, whose own size is in `height` and `width`."""
+    """`squeezed` says that images are whole photos, whose own size is in `height` and `width`.
+
+    `last` has the kernels that make some columns' final pixels, in place of `kernel`. Resized images and depth
+    become float32, unless `keep_types` leaves their type to the kernel.
+    """
     if not isinstance(steps[0].op, Move):
         with steps[0].named():
             return steps[0].op(batch, steps[0].within(context))
     with steps[0].named():
         canvas = Canvas.of(batch, context)
-    view = _whole(canvas)
+    view = View.whole(canvas.size, canvas.views)
     # Without a crop or a resize to one size, photos of many shapes could not share a batch.
     if squeezed and any(step.op.fixes_size for step in steps):
         if "height" in batch and "width" in batch:
@@ -67,18 +77,14 @@ def run_group(
         with step.named():
             if move.resizes and view.methods:
                 if view.has_one_size or view.x.mirror is not None:
-                    batch = _render(batch, canvas, view, context, kernel)
+                    batch = _render(batch, canvas, view, context, kernel, {}, keep_types)
                     canvas = Canvas.of(batch, context)
-                    view = _whole(canvas)
+                    view = View.whole(canvas.size, canvas.views)
                 else:
                     view = View(view.y.as_if_stored(), view.x.as_if_stored(), view.views)
             view = move.move(view, step.within(context))
     with steps[-1].named():
-        return _render(batch, canvas, view, context, kernel)
-
-
-def _whole(canvas: Canvas) -> View:
-    return View(Axis.whole(canvas.size[0]), Axis.whole(canvas.size[1]), canvas.views)
+        return _render(batch, canvas, view, context, kernel, last or {}, keep_types)
 
 
 def _original_size(batch: Batch, canvas: Canvas, context: Context) -> tuple[Array, Array]:
@@ -90,7 +96,15 @@ def _original_size(batch: Batch, canvas: Canvas, context: Context) -> tuple[Arra
     return height, width
 
 
-def _render(batch: Batch, canvas: Canvas, view: View, context: Context, kernel: Kernel | None) -> Batch:
+def _render(
+    batch: Batch,
+    canvas: Canvas,
+    view: View,
+    context: Context,
+    kernel: Kernel,
+    last: Mapping[str, Kernel],
+    keep_types: bool,
+) -> Batch:
     if not view.has_one_size:
         raise DoesNotFitError("the images differ in size here. Crop or resize them to one size first.")
     if view.methods and max(view.size) > MAX_SIDE:
@@ -101,8 +115,8 @@ def _render(batch: Batch, canvas: Canvas, view: View, context: Context, kernel: 
         role = context.roles[name]
         methods = view.methods and _METHOD_OF_ROLE.get(role, view.methods)
         pixels = canvas.with_channels(batch[name])[(..., *[None] * len(added), *[slice(None)] * 3)]
-        pixels = (kernel or resample)(xp, pixels, view, methods)
-        if methods and role != "mask" and kernel is None:
+        pixels = last.get(name, kernel)(xp, pixels, view, methods)
+        if methods and role != "mask" and name not in last and not keep_types:
             pixels = as_float(pixels)
         shape = canvas.leading + added + pixels.shape[-3:]
         if pixels.shape != shape:
