@@ -102,7 +102,7 @@ class Proxy(Server):
     """
 
     def __init__(self, upstream: str) -> None:
-        super().__init__(_Forward)
+        super().__init__(Forward)
         self.upstream = upstream.removeprefix("http://")
         self.stalls_end = threading.Event()
         self.reset()
@@ -144,7 +144,7 @@ class Proxy(Server):
         super().server_close()
 
 
-class _Forward(Handler):
+class Forward(Handler):
     server: Proxy
 
     def forward(self) -> None:

@@ -22,12 +22,12 @@ import urllib3.exceptions
 import urllib3.util
 
 from prebatch.storage.failures import StoreError, TransientError, network_error
-from prebatch.storage.replies import Incoming, Reply
+from prebatch.storage.replies import BUFFER_BYTES, Incoming, Reply
 
 _MAX_IDLE = 256
 _MAX_REDIRECTS = 30
 _REDIRECTS = (301, 302, 303, 307, 308)
-_SEND_BYTES = 256 << 10  # A socket's timeout bounds a whole `sendall`.
+_SEND_BYTES = 256 << 10  # Under TLS the timeout bounds a whole `sendall`.
 
 
 class _Route(NamedTuple):
@@ -43,21 +43,20 @@ class _Connection:
     def __init__(self, connected: Any) -> None:
         self.socket = connected
         self.incoming = Incoming(connected)
-        self.stream = io.BufferedReader(self.incoming)
+        self.stream = io.BufferedReader(self.incoming, BUFFER_BYTES)
         self.events = select.poll()
         self.events.register(connected, select.POLLIN)
         self.close = weakref.finalize(self, connected.close)
 
     def send(self, head: bytes, body: Iterable[bytes], timeout: float) -> None:
-        if self.socket.gettimeout() != timeout:
-            self.socket.settimeout(timeout)
+        self.incoming.set_timeout(timeout)
         # A server that refuses an upload may hang up first, and its reply then tells why.
         with contextlib.suppress(ConnectionError, ssl.SSLEOFError):
             self.socket.sendall(head)
             for part in body:
                 for start in range(0, len(part), _SEND_BYTES):
                     self.socket.sendall(memoryview(part)[start : start + _SEND_BYTES])
-        self.incoming.begin(timeout)
+        self.incoming.begin()
 
     def cut(self) -> None:
         """Closing a socket does not wake a thread that waits on it; shutting it down does."""

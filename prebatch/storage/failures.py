@@ -50,4 +50,6 @@ def network_error(url: str, error: BaseException) -> Exception:
         error = cause
     if type(error).__name__ == "SSLCertVerificationError":
         return StoreError(f"Cannot trust the server of {url}: {error}. Name its authority in REQUESTS_CA_BUNDLE.")
+    if isinstance(error, BlockingIOError | TimeoutError):
+        return TransientError("timed out")
     return TransientError(f"{type(error).__name__}: {error}")

@@ -6,6 +6,8 @@
 import io
 import math
 import re
+import socket
+import struct
 import time
 from collections.abc import Callable
 from typing import Any
@@ -15,8 +17,11 @@ from prebatch.storage.failures import TransientError, network_error
 STRIDE_BYTES = 64 << 10  # A reply must bring this much...
 STRIDE_TIMEOUTS = 3  # ...in this many timeouts.
 
+BUFFER_BYTES = 8 << 10  # A stream asks for more than this only when its caller wants it all.
+
 _MAX_HEAD_BYTES = 256 << 10
 _READ_BYTES = 64 << 20  # At a time, since `read` allocates whatever a reply claims to hold.
+_WAIT_FOR_ALL = int(socket.MSG_WAITALL)
 _STATUS = re.compile(r"HTTP/1\.(\d) (\d{3}) ?(.*)")
 _CHUNK_SIZE = re.compile(r"[0-9a-fA-F]{1,16}")
 
@@ -25,11 +30,22 @@ class Incoming(io.RawIOBase):
     """What a socket receives. It fails where that stalls or drips."""
 
     def __init__(self, connected: Any) -> None:
-        self._receive = connected.recv_into
-        self.begin(math.inf)
+        self._socket = connected
+        self._is_plain = type(connected) is socket.socket
+        self._timeout = self._allowed = self._deadline = math.inf
+        self._owed = 0
 
-    def begin(self, timeout: float) -> None:
-        self._allowed = STRIDE_TIMEOUTS * timeout
+    def set_timeout(self, timeout: float) -> None:
+        """Without TLS the kernel keeps the time, so that one call can wait for a whole body."""
+        if timeout != self._timeout:
+            self._timeout, self._allowed = timeout, STRIDE_TIMEOUTS * timeout
+            self._socket.settimeout(None if self._is_plain else timeout)
+            if self._is_plain:
+                span = struct.pack("ll", *divmod(math.ceil(timeout * 1e6), 10**6))
+                for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
+                    self._socket.setsockopt(socket.SOL_SOCKET, option, span)
+
+    def begin(self) -> None:
         self._owed, self._deadline = STRIDE_BYTES, time.monotonic() + self._allowed
 
     def readable(self) -> bool:
@@ -37,7 +53,8 @@ class Incoming(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         try:
-            count = self._receive(buffer)
+            wants_all = self._is_plain and len(buffer) > BUFFER_BYTES
+            count = self._socket.recv_into(buffer, len(buffer), _WAIT_FOR_ALL if wants_all else 0)
         except OSError as error:
             raise network_error("", error) from None
         self._owed -= count

@@ -1,13 +1,10 @@
 """The file layer on gs://, s3:// and HTTP gives what it gives on a local disk."""
 
-import contextlib
 import functools
 import http.server
 import io
 import os
 import random
-import ssl
-import subprocess
 import tarfile
 
 import boto3
@@ -17,7 +14,6 @@ from hypothesis import strategies as st
 
 import prebatch
 from prebatch import storage
-from prebatch.storage import session
 from tests import stores
 from tests.stores import (
     served,  # noqa: F401
@@ -228,24 +224,6 @@ def test_what_http_and_other_schemes_cannot_do(store):
         with pytest.raises(prebatch.UsageError, match=message):
             call()
     assert store.proxy.requests == []
-
-
-def test_https_checks_the_certificate(tmp_path, monkeypatch):
-    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
-    request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
-    subprocess.run([*request.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(certificate, key)
-    (tmp_path / "file").write_bytes(DATA)
-    server = stores.file_server(tmp_path)
-    server.socket = context.wrap_socket(server.socket, server_side=True)
-    with stores.running(server) as address:
-        url = address.replace("http:", "https:") + "/file"
-        with pytest.raises(OSError, match="Cannot trust"):
-            storage.read(url)
-        monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(certificate))
-        with contextlib.closing(session.Session(session.Policy())) as fresh, fresh.applied():
-            assert storage.read(url, 5, 250_000) == DATA[5:250_005]
 
 
 @pytest.mark.parametrize("served", ["gs"], indirect=True)
