@@ -63,7 +63,7 @@ class HttpFiles:
             data = _bytes_of(url, body, length)
             if not body.is_gzipped:
                 return data
-            is_whole = offset == 0 and (length is None or len(data) < length or len(data) == body.size)
+            is_whole = offset == 0 and (length is None or len(data) < length)
             if is_whole and gzipped.is_inflated(url, length):
                 data = gzipped.inflate(url, data, MAX_UNSTATED_BYTES + 1 if length is None else length)
                 _check_bound(url, len(data) if length is None else 0, MAX_UNSTATED_BYTES)

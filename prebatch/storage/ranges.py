@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from prebatch.storage.failures import StoreError
 
-_FIRST_BLOCK = 64 << 10
+_FIRST_BLOCK = 256 << 10  # Most photos are smaller.
+_SMALLEST_BLOCK = 64 << 10
 _LARGEST_BLOCK = 16 << 20
 _SMALL_FILE = 4 << 20  # Its second request brings all the rest.
 _NEAR = 512 << 10  # Reading through a gap this small is quicker than another round trip.
@@ -70,7 +71,7 @@ class RangeReader(io.RawIOBase):
         else:
             gap = self._position - self._block_start - len(self._block)
             ahead = 4 * len(self._block) if 0 <= gap <= _NEAR else 0
-            length = min(max(count, ahead, _FIRST_BLOCK), _LARGEST_BLOCK)
+            length = min(max(count, ahead, _SMALLEST_BLOCK), _LARGEST_BLOCK)
         piece = self._fetch(start + len(kept), length)
         if (piece.file_size, piece.version) != (self._size, self._version):
             raise StoreError(f"{self.name} was replaced while it was being read. Run again.")

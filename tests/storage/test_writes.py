@@ -29,7 +29,7 @@ def test_a_creator_whose_reply_was_lost_knows_its_own_file_from_an_equal_one(sto
 
 def test_small_files_cost_few_requests(store):
     url, data = f"{store.new_folder()}/file", random.Random(0).randbytes(3 << 20)
-    for size, reads in [(0, 1), (60_000, 1), (len(data), 2)]:
+    for size, reads in [(0, 1), (250_000, 1), (len(data), 2)]:
         store.proxy.reset()
         storage.write(url, data[:size])
         assert len(store.proxy.requests) == 1
@@ -66,7 +66,7 @@ def test_a_large_upload_survives_losing_the_reply_to_each_of_its_requests(store,
 
 
 def test_patience_rides_out_ten_minutes_unless_retries_were_chosen(store, monkeypatch, clock):
-    url, data = f"{store.new_folder()}/file", bytes(100_000)
+    url, data = f"{store.new_folder()}/file", bytes(300_000)
 
     def outage(seconds):
         end = clock.now + seconds
@@ -74,7 +74,7 @@ def test_patience_rides_out_ten_minutes_unless_retries_were_chosen(store, monkey
 
     with storage.patient():
         outage(590)
-        list(threads.mapped(lambda url: storage.write(url, data), [url], 1))
+        storage.write(url, data)
         file = storage.open_read(url)
     outage(590)
     assert file.read() == data
