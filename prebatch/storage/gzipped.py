@@ -12,6 +12,7 @@ import zlib
 
 from prebatch.errors import InputError
 
+_ANY_LENGTH = 16 << 20  # To ask for more is to ask for the whole file, up to a limit.
 _SAYS_SO = re.compile(r"\.(gz|gzip|tgz)(\?|$)", re.IGNORECASE)
 _NEVER_COMPRESSED = re.compile(
     r"(\.(jpe?g|png|webp|gif|bmp|tiff?|avif|heic|ya?ml|parquet|pq|arrow|feather|zip|xlsx|np[yz]|keras|pb|index)"
@@ -22,7 +23,7 @@ _NEVER_COMPRESSED = re.compile(
 
 def is_inflated(url: str, length: int | None) -> bool:
     """Whether a read that brought the whole object gives its content."""
-    return not _SAYS_SO.search(url) and (length is None or bool(_NEVER_COMPRESSED.search(url)))
+    return not _SAYS_SO.search(url) and (length is None or length > _ANY_LENGTH or bool(_NEVER_COMPRESSED.search(url)))
 
 
 def inflate(url: str, data: bytes, limit: int) -> bytes:

@@ -194,6 +194,7 @@ def test_objects_stored_as_gzip_are_inflated_whole_streamed_as_stored_or_refused
         lambda request: whole(stored[: -9 if "cut" in request.path else None], b"Content-Encoding: gzip\r\n")
     ) as root:
         assert storage.read(f"{root}/a.txt") == storage.read(f"{root}/a.JPEG", 0, 10**9) == DATA
+        assert storage.read(f"{root}/keys.txt", 0, 1 << 31) == DATA
         assert storage.read(f"{root}/a.csv.gz") == stored
         assert storage.read(f"{root}/a.csv", 0, 3) == stored[:3]
         assert storage.stat(f"{root}/a.parquet").size == len(stored)
