@@ -24,9 +24,22 @@ def whole_number(word: str) -> int | None:
 
 
 class ClassNumbers:
-    """A cell is a class's name or its number from 0. `if_ambiguous` is the advice for one that is both."""
+    """A cell is a class's name or its number from 0. `if_ambiguous` is the advice for one that is both.
 
-    def __init__(self, classes: Sequence[str] | None, spelling: Spelling, if_ambiguous: str = "") -> None:
+    With `none`, -1 stands for no class, unless it is the name of one. `stand_for` are the names that the table
+    itself gives to its numbers, where those are not `classes` in order.
+    """
+
+    def __init__(
+        self,
+        classes: Sequence[str] | None,
+        spelling: Spelling,
+        if_ambiguous: str = "",
+        *,
+        none: bool = False,
+        stand_for: Sequence[str] | None = None,
+    ) -> None:
+        self._none, self._stand_for = none, stand_for
         self._classes, self._spelling, self._if_ambiguous = classes, spelling, if_ambiguous
         names = list(classes or ()) if spelling != "numbers" else []
         self._exact = {name: number for number, name in enumerate(names)}
@@ -47,14 +60,17 @@ class ClassNumbers:
         """For cells that list any number of classes: the row and the class of each item."""
         items, rows = batch.items(column, separator)
         numbers = self.of(items, column, required=False)
-        batch.adopt(items, rows)
+        batch.adopt(items, np.bincount(rows, minlength=len(batch)))
         return rows, numbers
 
     def _number(self, word: str) -> int | str:
         """The class, or what is wrong."""
         whole = whole_number(word)
+        if self._stand_for and whole is not None and 0 <= whole < len(self._stand_for):
+            name = self._stand_for[whole]
+            return self._exact.get(name, f"stands for {name!r}, which is not one of the classes")
         named = self._exact.get(word, self._folded.get(fold(word if whole is None else str(whole))))
-        number = None if self._spelling == "names" else whole
+        number = None if self._spelling == "names" or self._stand_for else whole
         count = _LARGEST if self._classes is None else len(self._classes)
         if number is not None and 0 <= number < count:
             if named in (None, number):
@@ -62,6 +78,8 @@ class ClassNumbers:
             return f"is ambiguous: it is a class's number, and the name of another class. {self._if_ambiguous}"
         if named is not None:
             return named
+        if self._none and whole == -1:
+            return -1
         if number is not None:
             return f"is out of range: classes are numbered from 0 to {count - 1}"
         if not self._exact:

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from beam_jobs.formats.tables import Batch, delimited, json_lines, open_table
+from beam_jobs.formats.tables import Batch, open_table, reader
 from prebatch.errors import InputError
 
 
@@ -42,7 +42,7 @@ def test_reads_what_the_csv_module_writes_wherever_blocks_are_cut(rows, separato
     text = io.StringIO()
     csv.writer(text, delimiter=separator, quoting=quoting).writerows([["x", "y", "z"], *rows])
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(delimited, "BLOCK_BYTES", block)
+        patch.setattr(reader, "BLOCK_BYTES", block)
         found = rows_of(table_of(text.getvalue()))
     assert found == {number: row for number, row in enumerate(rows, 2) if "".join(row).strip()}
 
@@ -116,8 +116,8 @@ def test_json_lines_keep_values_as_written():
     ]
     table = table_of("\ufeff" + "\r\n\r\n".join(map(json.dumps, records)), "t.jsonl")
     assert rows_of(table) == {
-        1: [str(2**63 + 1), "2020-01-01", ["1", "a"]],
-        3: ["007", "true", ["2"]],
+        1: [str(2**63 + 1), "2020-01-01", "[...]"],
+        3: ["007", "true", "2"],
         5: [None, "1.5", None],
     }
 
@@ -129,7 +129,7 @@ def test_json_lines_keep_values_as_written():
         ('{"a": 1} {"a": 2}', "not one JSON object"),
         ("[1]", "an array"),
         pytest.param("[" * 100_000, "nested too deeply", id="deep"),
-        ('{"a": {"b": 1}}', "nested"),
+        pytest.param('{"a": ' * 70 + "1" + "}" * 70, "over 64 levels", id="70 levels"),
         ('{"a": "\\ud83d"}', "escape pair"),
     ],
 )
@@ -139,7 +139,7 @@ def test_damaged_json_lines(line, message):
 
 
 def test_a_key_that_matters_may_not_turn_up_late(monkeypatch):
-    monkeypatch.setattr(json_lines, "BLOCK_BYTES", 10)
+    monkeypatch.setattr(reader, "BLOCK_BYTES", 10)
     with pytest.raises(InputError, match="'split' first occurs in row 4"):
         rows_of(table_of('{"a": 0}\n' * 3 + '{"a": 0, "split": "test"}', "t.jsonl", likely=["split"]))
 

@@ -1,72 +1,45 @@
-"""Streams CSV, TSV, JSON Lines and Parquet as batches of Arrow columns, in flat memory."""
+"""Streams CSV, TSV, JSON, Parquet, Arrow and NumPy files as batches of Arrow columns, in flat memory."""
 
-import dataclasses
+import codecs
 import functools
-from collections.abc import Callable, Generator, Iterable, Sequence
-from contextlib import AbstractContextManager
-from typing import BinaryIO
+import re
+import urllib.parse
+from collections.abc import Mapping, Sequence
 
 from beam_jobs.formats import compression
-from beam_jobs.formats.tables import delimited, json_lines, parquet
+from beam_jobs.formats.tables import arrays, arrow_ipc, delimited, json_rows, parquet
 from beam_jobs.formats.tables.batch import Batch, fold
+from beam_jobs.formats.tables.reader import EmptyTableError, Opener, Reader
+from beam_jobs.formats.tables.table import Share, Table
 from prebatch import storage
-from prebatch.errors import InputError, unknown
+from prebatch.errors import InputError
 
-__all__ = ["Batch", "Table", "fold", "is_table_name", "open_table"]
+__all__ = ["Batch", "EmptyTableError", "Share", "Table", "fold", "format_of", "is_table_name", "open_table"]
 
-Opener = Callable[[], AbstractContextManager[BinaryIO]]
-
-_JSON_SUFFIXES = {"jsonl", "ndjson", "json"}
-_HEAD_BYTES = 1 << 20
-
-
-@dataclasses.dataclass(frozen=True)
-class Table:
-    """A file whose header has been read. Column names match in any letter case."""
-
-    file: str
-    columns: list[str]
-    open: Opener
-    format: str
-    layout: delimited.Layout | None = None
-    likely: Sequence[str] = ()
-
-    @functools.cached_property
-    def _places(self) -> dict[str, list[int]]:
-        places: dict[str, list[int]] = {}
-        for place, column in enumerate(self.columns):
-            places.setdefault(fold(column), []).append(place)
-        return places
-
-    def has(self, name: str) -> bool:
-        return fold(name) in self._places
-
-    def place(self, name: str) -> int:
-        places = self._places.get(fold(name), [])
-        if len(places) > 1:
-            places = [place for place in places if self.columns[place] == name] or places
-        if len(places) > 1:
-            raise InputError(f"{self.file} has {len(places)} columns named {name!r}. Rename all but one.")
-        if not places:
-            header = ", ".join(column[:30] for column in self.columns[:12])
-            raise InputError(f"{self.file} (header: {header}): {unknown('column', name, self.columns)}")
-        return places[0]
-
-    def batches(self, names: Iterable[str]) -> Generator[Batch]:
-        """Yields the named columns, under the names as given here."""
-        places = {name: self.place(name) for name in names}
-        columns = {name: self.columns[place] for name, place in places.items()}
-        with self.open() as stream:
-            if self.layout:
-                batches = delimited.read(self.file, stream, self.layout, places)
-            elif self.format == "parquet":
-                batches = parquet.read(self.file, stream, columns)
-            else:
-                batches = json_lines.read(self.file, stream, columns, [n for n in self.likely if not self.has(n)])
-            for batch in batches:
-                if isinstance(stream, compression.Stream) and stream.compression != "none":
-                    batch.position = stream.position
-                yield batch
+# By suffix. A .json file may be a table, or a note beside one.
+_FORMATS = {
+    "csv": "csv",
+    "tsv": "tsv",
+    "jsonl": "jsonl",
+    "ndjson": "jsonl",
+    "json": "json",
+    "parquet": "parquet",
+    "arrow": "arrow",
+    "arrows": "arrow",
+    "feather": "arrow",
+    "ipc": "arrow",
+    "npy": "npy",
+    "npz": "npz",
+}
+_NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
+_JSON_START = re.compile(rb'\s*(\[\s*)?\{\s*"')
+_NOT_READ = {
+    b"version https://git-lfs": "a Git LFS pointer, and not the data. Run `git lfs pull`, or download the file itself",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook. Save it as CSV in UTF-8",
+    b"SQLite format 3\0": "an SQLite database. Export the table as CSV or Parquet",
+    b"\x89HDF\r\n": "an HDF5 file. Save its arrays as .npy or Parquet",
+    b"Obj\x01": "an Avro file. Convert it to Parquet",
+}
 
 
 def open_table(
@@ -76,42 +49,68 @@ def open_table(
     likely: Sequence[str] = (),
     header: Sequence[str] | None = None,
     separator: str | None = None,
-    quoted: bool = True,
+    quoted: bool | None = None,
     opener: Opener | None = None,
+    root: str | None = None,
+    columns: Mapping[str, arrays.Where] | None = None,
 ) -> Table:
     """Reads the start of a table and checks that it has the `required` columns.
 
     `likely` names help to find the header below a title. `header` names the columns of a CSV or TSV file
     that has no header row. With an `opener`, `file` is only a name, such as that of an archive's member.
+    Folders below `root` that are named like `year=2021` add columns. `columns` joins NumPy arrays into one table.
     """
+    reader: Reader
+    format, is_on_disk = format_of(file), opener is None and storage.is_local(file)
     opener = opener or functools.partial(compression.open_stream, file)
-    suffixes = _suffixes(file)
-    with opener() as stream:
-        head = stream.read(_HEAD_BYTES)
-    if head.startswith(parquet.MAGIC + b"\x15") or "parquet" in suffixes:
-        with opener() as stream:
-            table = Table(file, parquet.column_names(file, stream), opener, "parquet")
-    elif suffixes & _JSON_SUFFIXES or (head.lstrip().startswith(b'{"') and not suffixes & {"csv", "tsv"}):
-        with opener() as stream:
-            table = Table(file, json_lines.column_names(file, stream), opener, "jsonl", likely=likely)
+    if format == "npz" and not columns:
+        columns = {member.removesuffix(".npy"): [file, member] for member in arrays.members(file)}
+    head = b"" if columns is not None else _head(file, opener)
+    if columns is not None or head.startswith(arrays.MAGIC) or format == "npy":
+        reader = arrays.opened(file, {storage.name(file).partition(".")[0]: [file]} if columns is None else columns)
+    elif head.startswith(parquet.MAGIC + b"\x15") or format == "parquet":
+        reader = parquet.opened(file, opener)
+    elif head.startswith((arrow_ipc.FILE_MAGIC, arrow_ipc.STREAM_MAGIC)) or format == "arrow":
+        reader = arrow_ipc.opened(file, opener, head, is_on_disk=is_on_disk)
+    elif format in ("json", "jsonl") or (not format and _JSON_START.match(head.removeprefix(codecs.BOM_UTF8))):
+        reader = json_rows.opened(file, opener, head, is_lines=format != "json")
     else:
-        separators = separator or ("\t" if "tsv" in suffixes else "") + delimited.SEPARATORS
-        if header:
-            layout = delimited.without_header(file, head, header, separators, quoted)
-        else:
-            layout = delimited.find_header(file, head, [*required, *likely], separators, quoted)
-        table = Table(file, layout.columns, opener, "delimited", layout)
+        separators = separator or "\t" * (format == "tsv") + delimited.SEPARATORS
+        reader = delimited.opened(file, opener, head, header, [*required, *likely], separators, quoted)
+    table = Table(reader, partition_of(file, root) if root else {}, likely)
     for name in required:
         table.place(name)
     return table
 
 
+def partition_of(file: str, root: str) -> dict[str, str | None]:
+    """The values that Hive, Spark, Arrow and DuckDB keep in the names of folders."""
+    folders = file.removeprefix(root).split("/")[:-1]
+    pairs = (map(urllib.parse.unquote, folder.split("=", 1)) for folder in folders if "=" in folder[1:])
+    return {name: None if value == _NO_VALUE else value for name, value in pairs}
+
+
+def format_of(file: str) -> str | None:
+    """By name: `a.csv.gz` and `a.csv-00000-of-00002` are `csv`."""
+    suffixes = [suffix.partition("-")[0] for suffix in storage.name(file).lower().split(".")[1:][-2:]]
+    return next((_FORMATS[suffix] for suffix in reversed(suffixes) if suffix in _FORMATS), None)
+
+
 def is_table_name(file: str) -> bool:
-    """Whether a file found in a folder is a table, and not a note, a checksum or a marker."""
-    known = _suffixes(file) & {"csv", "tsv", "jsonl", "ndjson", "parquet"}
-    return bool(known) and not storage.name(file).startswith((".", "_"))
+    """Whether a file found in a folder is surely a table, and not a note, a checksum or a marker."""
+    name, format = storage.name(file), format_of(file)
+    if name.startswith((".", "_")) or re.search(r"\.(md5|sha\d*|crc|lock|metadata)$", name):
+        return False
+    return bool(compression.by_suffix(name)) if format == "json" else format not in (None, "npy", "npz")
 
 
-def _suffixes(file: str) -> set[str]:
-    """`a.csv.gz` has two, and `a.csv-00000-of-00002` has `csv`."""
-    return {suffix.partition("-")[0] for suffix in storage.name(file).lower().split(".")[1:][-2:]}
+def _head(file: str, opener: Opener) -> bytes:
+    is_text = format_of(file) not in ("parquet", "arrow", "npy")
+    with opener() as stream:
+        head = stream.read(delimited.HEAD_BYTES if is_text else 64)
+    if len(head) < delimited.HEAD_BYTES and not head.removeprefix(codecs.BOM_UTF8).strip():
+        raise EmptyTableError(f"{file} is empty.")
+    for start, what in _NOT_READ.items():
+        if head.startswith(start):
+            raise InputError(f"{file} is {what}.")
+    return head

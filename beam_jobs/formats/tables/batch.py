@@ -1,12 +1,17 @@
 """Some rows of a table, and the conversion of their cells. No cell is ever guessed at."""
 
+import contextlib
 import dataclasses
+import itertools
+import json
 import unicodedata
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from beam_jobs.formats.tables import json_values
 from prebatch.errors import InputError
 
 BLOCK_BYTES = 2 << 20
@@ -23,7 +28,16 @@ def fold(name: str) -> str:
 
 
 def is_list(kind: pa.DataType) -> bool:
-    return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
+    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType) and not pa.types.is_map(kind)
+
+
+def is_binary(kind: pa.DataType) -> bool:
+    return kind in (pa.binary(), pa.large_binary(), pa.binary_view()) or pa.types.is_fixed_size_binary(kind)
+
+
+def is_file(kind: pa.DataType) -> bool:
+    """Whether this is how Hugging Face holds an image or a sound: its bytes, or else its path."""
+    return pa.types.is_struct(kind) and sorted(field.name for field in kind) == ["bytes", "path"]
 
 
 def flags(mask: pa.Array) -> np.ndarray:
@@ -34,9 +48,22 @@ def not_utf8(file: str, where: str) -> InputError:
     return InputError(f"{file}, {where}: this is not UTF-8 text. Save the table as CSV or JSON Lines in UTF-8.")
 
 
+def _unquoted(words: list[str] | None) -> list[bytes]:
+    """Items that were split from one JSON string have no type of their own, and so may be numbers."""
+    return [word.encode() for word in words or ()]
+
+
+class Mark(NamedTuple):
+    """A place between two rows, at which reading can start."""
+
+    index: int = 0  # type: ignore[assignment]  # The rows of data before it.
+    byte: int = 0  # In text, once it is inflated.
+    row: int = 0  # In text, the rows before it with the header and blank ones.
+
+
 @dataclasses.dataclass
 class Batch:
-    """Cells of text formats are strings, exactly as written; Parquet's keep their types.
+    """Cells of text formats are strings, exactly as written; those of the others keep their types.
 
     Conversions give a placeholder for a cell that they cannot use, and note its row in `missing` or `bad`.
     """
@@ -45,6 +72,10 @@ class Batch:
     columns: dict[str, pa.Array]
     rows: np.ndarray  # Each row's number, as a spreadsheet would show it.
     position: int = 0  # Bytes of the file read so far.
+    first: int = 0  # The rows of data before this batch.
+    end: Mark = dataclasses.field(default_factory=Mark)  # Where the block that it was cut from ends.
+    parsed: dict[str, list[Any]] = dataclasses.field(default_factory=dict)  # JSON's values, which tell their types.
+    late: dict[str, int] = dataclasses.field(default_factory=dict)  # JSON keys that are no column -> their first row.
     missing: dict[int, str] = dataclasses.field(default_factory=dict)  # Index in the batch -> column.
     bad: dict[int, str] = dataclasses.field(default_factory=dict)  # Index in the batch -> what is wrong.
 
@@ -52,26 +83,60 @@ class Batch:
         return len(self.rows)
 
     def slice(self, start: int, stop: int) -> "Batch":
+        if start == 0 and stop >= len(self):
+            return dataclasses.replace(self, missing={}, bad={})
         columns = {name: cells[start:stop] for name, cells in self.columns.items()}
-        return Batch(self.file, columns, self.rows[start:stop], self.position)
+        parsed = {name: values[start:stop] for name, values in self.parsed.items()}
+        rows = self.rows[start:stop]
+        return Batch(self.file, columns, rows, self.position, self.first + start, self.end, parsed, self.late)
 
-    def items(self, name: str, separator: str) -> tuple["Batch", np.ndarray]:
-        """One row for each item in a column of lists, and the index of the row that it came from.
+    def from_json(self, name: str, values: list[Any]) -> pa.Array:
+        """The cells for a JSON value, or a JSON text, in each row."""
+        try:
+            return json_values.cells(values)
+        except (UnicodeError, pa.ArrowInvalid):
+            torn = (isinstance(one, str) and any("\ud800" <= char <= "\udfff" for char in one) for one in values)
+            row = next(itertools.compress(self.rows, torn))
+            raise InputError(f"{self.file}, row {row}: column {name!r} has half of a \\u escape pair.") from None
+
+    def has_lists(self, name: str) -> bool:
+        return is_list(self.columns[name].type) or list in json_values.kinds(self.parsed.get(name, ()))
+
+    def lists(self, name: str, separator: str) -> tuple["Batch", np.ndarray]:
+        """One row for each item in a column of lists, and how many items each cell has. The rows have no numbers.
 
         A list in a cell of text is its items with `separator` between them, in square brackets or not.
         """
         cells = self.columns[name]
         if not is_list(cells.type):
-            words = pc.replace_substring_regex(self.words(name, required=False), r"(?s)^\[(.*)\]$", r"\1")
+            words = pc.utf8_trim_whitespace(cells if name in self.parsed else self.text(name))
+            words = pc.replace_substring_regex(words, r"(?s)^\[(.*)\]$", r"\1")
             cells = pc.split_pattern(pc.if_else(pc.equal(words, ""), None, words), separator)
-        rows = np.repeat(np.arange(len(self)), pc.list_value_length(cells).fill_null(0).to_numpy())
-        return Batch(self.file, {name: cells.flatten()}, self.rows[rows]), rows
+        if name in self.parsed:
+            lists = [
+                one if type(one) is list else [one] if type(one) in (dict, bool) else _unquoted(cells[at].as_py())
+                for at, one in enumerate(self.parsed[name])
+            ]
+            values, counts = list(itertools.chain.from_iterable(lists)), np.fromiter(map(len, lists), np.int64)
+            items = Batch(self.file, {}, np.repeat(self.rows, counts), parsed={name: values})
+            items.columns[name] = items.from_json(name, values)
+            return items, counts
+        counts, flat = pc.list_value_length(cells).fill_null(0).to_numpy().astype(np.int64), cells.flatten()
+        flat = flat.dictionary_decode() if pa.types.is_dictionary(flat.type) else flat
+        return Batch(self.file, {name: flat}, np.broadcast_to(self.rows[:1].sum(), len(flat))), counts
 
-    def adopt(self, items: "Batch", rows: np.ndarray) -> None:
-        """Takes on the problems that were noted for `items`."""
+    def items(self, name: str, separator: str) -> tuple["Batch", np.ndarray]:
+        """As `lists`, with the index of the row that each item came from."""
+        items, counts = self.lists(name, separator)
+        rows = np.repeat(np.arange(len(self)), counts)
+        items.rows = self.rows[rows]
+        return items, rows
+
+    def adopt(self, items: "Batch", counts: np.ndarray) -> None:
+        """Takes on the problems that were noted for `items`, of which each row has `counts`."""
         for notes, theirs in ((self.missing, items.missing), (self.bad, items.bad)):
-            for index, note in theirs.items():
-                notes.setdefault(int(rows[index]), note)
+            for row, note in zip(np.cumsum(counts).searchsorted(list(theirs), "right"), theirs.values(), strict=True):
+                notes.setdefault(int(row), note)
 
     def note_missing(self, name: str, mask: np.ndarray) -> None:
         for index in np.flatnonzero(mask).tolist():
@@ -92,6 +157,9 @@ class Batch:
     def text(self, name: str) -> pa.Array:
         """The cells as strings, unchanged. Nulls stay."""
         cells = self.columns[name]
+        if json_values.kinds(values := self.parsed.get(name, ())) & {list, dict}:
+            is_nested = np.array([type(value) in (list, dict) for value in values])
+            self.note_bad(name, is_nested, "is nested, where a single value is needed")
         try:
             return cells.cast(pa.string())
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
@@ -99,6 +167,16 @@ class Batch:
                 f"{self.file}: column {name!r} holds {cells.type} from row {self.rows[0]} on, "
                 "where single values of text or numbers are needed."
             ) from None
+
+    def json(self, name: str) -> pa.Array:
+        """The cells as JSON text. Nulls stay, and text in a format with no nesting is taken to be JSON already."""
+        cells = self.columns[name]
+        if name in self.parsed:
+            return self.from_json(name, [None if one is None else json_values.text(one) for one in self.parsed[name]])
+        if not pa.types.is_nested(cells.type):
+            return self.text(name)
+        encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=str).encode
+        return pa.array([None if one is None else encode(one) for one in cells.to_pylist()], pa.string())
 
     def words(self, name: str, *, required: bool = True) -> pa.Array:
         """Keys, names and paths: strings without outer spaces, empty where there is no value."""
@@ -110,11 +188,16 @@ class Batch:
     def numbers(self, name: str, dtype: str = "float32", fill: float | None = None, advice: str = "") -> np.ndarray:
         """The cells as finite numbers that fit `dtype`. True and false are 1 and 0; `fill` replaces gaps."""
         kind, cells = np.dtype(dtype), self.columns[name]
-        if pa.types.is_float32(cells.type) or pa.types.is_float64(cells.type):
+        if kind.kind in "iu" and cells.type == pa.from_numpy_dtype(kind) and not cells.null_count:
+            return cells.to_numpy()
+        if pa.types.is_floating(cells.type):
             words, values = None, cells.to_numpy(zero_copy_only=False).astype(np.float64)
             absent = np.isnan(values)
         else:
             words = self.words(name, required=False)
+            if kind.kind in "iu" and pc.ascii_is_decimal(words).true_count == len(words):
+                with contextlib.suppress(pa.ArrowInvalid):
+                    return words.cast(pa.from_numpy_dtype(kind)).to_numpy()
             values, absent = self._parse(name, words, advice)
         if fill is None:
             self.note_missing(name, absent)

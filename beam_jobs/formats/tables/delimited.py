@@ -3,138 +3,118 @@
 Left alone, Arrow accepts a quote that is never closed, and quietly joins the rows after it into one cell.
 """
 
-import codecs
-import csv
 import dataclasses
-import io
 import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import BinaryIO
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from beam_jobs.formats.tables.batch import BLOCK_BYTES, MAX_ROW_BYTES, Batch, flags, fold, not_utf8
+from beam_jobs.formats.tables.batch import MAX_ROW_BYTES, Batch, Mark, flags, not_utf8
+from beam_jobs.formats.tables.dialects import Dialect, find_header, without_header
+from beam_jobs.formats.tables.reader import Opener, Reader, block_bytes, more, position_in, skip_to
 from prebatch.errors import InputError
 
 SEPARATORS = ",\t;|"
-_HEADER_WITHIN_ROWS = 50
+HEAD_BYTES = 1 << 20
+
 _QUOTED = rb'"(?:[^"]++|"")*+"'
 
 
-@dataclasses.dataclass(frozen=True)
-class Layout:
-    columns: list[str]
-    separator: str
-    quoted: bool
-    padded: bool = False  # Spaces follow each separator, and are no part of the cells.
-    start: int = 0  # The first byte after the header.
-    rows_before: int = 0
+@dataclasses.dataclass(kw_only=True)
+class Delimited(Reader):
+    dialect: Dialect
+    doubts_quotes: bool  # Many TSV files have no quoting, and nothing in them says so.
+
+    def read(self, places: Mapping[str, int], start: Mark) -> Iterator[Batch]:
+        """Blank rows are no data, and are left out."""
+        dialect, grammar, rest = self.dialect, _Grammar(self.dialect), b""
+        end = start if start.byte else Mark(0, dialect.start, dialect.rows_before)
+        with self.open() as stream:
+            skip_to(stream, end.byte)
+            while True:
+                data = more(stream, block_bytes(len(self.columns)), len(rest))
+                buffer = rest + (data or b"\n")
+                size = grammar.whole_rows(buffer, final=not data)
+                block, rest = buffer[:size], buffer[size:]
+                del buffer
+                if block:
+                    table, rows, count = _parse(self.file, grammar.unpad(block), dialect, end.row)
+                    if self.doubts_quotes and b'"' in block:
+                        _refuse_joined_rows(self.file, table, rows)
+                    first, end = end.index, Mark(end.index + len(rows), end.byte + size, end.row + count)
+                    if len(rows):
+                        cells = {name: table.column(place).combine_chunks() for name, place in places.items()}
+                        yield Batch(self.file, cells, rows, position_in(stream, end), first, end)
+                if (rest and not data) or len(rest) > MAX_ROW_BYTES or grammar.is_broken(rest):
+                    raise _unended(self.file, end.row + 1, rest)
+                if not data:
+                    return
 
 
-def find_header(file: str, head: bytes, likely: Sequence[str], separators: str, quoted: bool) -> Layout:
-    """The header is the row with the most `likely` names, or else the first as wide as those below it."""
-    mark, text = _decode_head(file, head)
-    wanted = {fold(name) for name in likely}
-    best: tuple[tuple[int, ...], Layout] | None = None
-    for separator in separators:
-        rows = list(_first_rows(text, separator, quoted))
-        for at, (number, cells, end) in enumerate(rows):
-            names = [cell.strip() for cell in cells]
-            below = [len(row[1]) == len(cells) for row in rows[at + 1 : at + 4]]
-            is_table = sum(map(bool, names)) > 1 and all(below)
-            found = len(wanted & set(map(fold, names)))
-            # The fewer names there are to go by, the less may be passed over, since it could be data.
-            widest_above = max((sum(map(bool, row[1])) for row in rows[:at]), default=0)
-            if found < 2 and widest_above > max(sum(map(bool, names)) - 1 if found else 1, 1):
-                continue
-            if not found and at and number == rows[at - 1][0] + 1 and len(rows[at - 1][1]) != len(cells):
-                continue  # With no blank row between them, the row above is the header of one column.
-            score = (found, is_table, -at, len(cells) * is_table)
-            if best is None or score > best[0]:
-                padded = len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
-                if padded and quoted:
-                    names = [name.strip('"') for name in names]
-                start = mark + len(text[:end].encode())
-                best = score, Layout(names, separator, quoted, padded, start, number)
-    if best is None:
-        raise InputError(f"{file} has no header row. It is empty, or a quote at its start is never closed.")
-    return best[1]
+def opened(
+    file: str,
+    opener: Opener,
+    head: bytes,
+    header: Sequence[str] | None,
+    likely: Sequence[str],
+    separators: str,
+    quoted: bool | None,
+) -> Delimited:
+    """Unless `quoted` says, quotes are read as in CSV."""
+    if len(head) == HEAD_BYTES:
+        head = head[: max(head.rfind(b"\n"), head.rfind(b"\r", 0, -1)) + 1]
+        if not head and not header:
+            raise InputError(f"{file} has no header row: its first line is over {HEAD_BYTES >> 20} MB.")
+    if header:
+        dialect = without_header(file, head, header, separators, quoted is not False)
+    else:
+        dialect = find_header(file, head, likely, separators, quoted is not False)
+    doubts_quotes = quoted is None and dialect.separator == "\t"
+    return Delimited(file, opener, dialect.columns, dialect=dialect, doubts_quotes=doubts_quotes)
 
 
-def without_header(file: str, head: bytes, columns: Sequence[str], separators: str, quoted: bool) -> Layout:
-    """The separator is the first that gives a row of the right width. Rows above that one stay, and fail."""
-    mark, text = _decode_head(file, head)
-    for separator in separators:
-        if any(len(cells) == len(columns) for _, cells, _ in _first_rows(text, separator, quoted)):
-            return Layout(list(columns), separator, quoted, start=mark)
-    return Layout(list(columns), separators[0], quoted, start=mark)
+def _unended(file: str, row: int, rest: bytes) -> InputError:
+    if b'"' not in rest:
+        return InputError(f"{file}, row {row} is over {MAX_ROW_BYTES >> 20} MB. Shorten it, or remove it.")
+    return InputError(
+        f"{file}, row {row}: a cell opens a quote and does not end with one, "
+        f"or the row is over {MAX_ROW_BYTES >> 20} MB. The file may be cut short. "
+        "Write a quote inside a cell as two or, if quotes are plain text here, set `quoted: false`."
+    )
 
 
-def _decode_head(file: str, head: bytes) -> tuple[int, str]:
-    """The length of the byte-order mark, and the text after it."""
-    body = head.removeprefix(codecs.BOM_UTF8)
-    try:
-        return len(head) - len(body), codecs.getincrementaldecoder("utf-8")().decode(body)
-    except UnicodeDecodeError as error:
-        raise not_utf8(file, f"line {len(body[: error.start + 1].splitlines())}") from None
-
-
-def _first_rows(text: str, separator: str, quoted: bool) -> Iterator[tuple[int, list[str], int]]:
-    """The number, cells and end of the first rows that are not blank."""
-    stream = io.StringIO(text, newline="")
-    reader = csv.reader(stream, delimiter=separator, quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE)
-    try:
-        for number, cells in enumerate(itertools.islice(reader, _HEADER_WITHIN_ROWS), 1):
-            if any(cell.strip() for cell in cells):
-                yield number, cells, stream.tell()
-    except csv.Error:  # A cell too long for this module, which Arrow will read.
-        return
-
-
-def read(file: str, stream: BinaryIO, layout: Layout, columns: Mapping[str, int]) -> Iterator[Batch]:
-    """Yields the columns at the given places. Blank rows are no data, and are left out."""
-    position = len(stream.read(layout.start))
-    grammar = _Grammar(layout)
-    rows_before, rest = layout.rows_before, b""
-    while True:
-        data = stream.read(max(BLOCK_BYTES, len(rest)))
-        position += len(data)
-        buffer = rest + (data or b"\n")
-        end = grammar.whole_rows(buffer, final=not data)
-        block, rest = buffer[:end], buffer[end:]
-        if block:
-            table, rows, count = _parse(file, grammar.unpad(block), layout, rows_before)
-            rows_before += count
-            if len(rows):
-                cells = {name: table.column(place).combine_chunks() for name, place in columns.items()}
-                yield Batch(file, cells, rows, position)
-        if (rest and not data) or len(rest) > MAX_ROW_BYTES or grammar.is_broken(rest):
+def _refuse_joined_rows(file: str, table: pa.Table, rows: np.ndarray) -> None:
+    """A text that starts with a quote and a later one that ends with one make one cell of all between them."""
+    suspects = np.zeros(len(table), bool)
+    for column in table.columns:
+        breaks = pc.or_(pc.match_substring(column, "\n"), pc.match_substring(column, "\r"))
+        suspects |= flags(pc.and_(breaks, pc.match_substring(column, "\t")) if table.num_columns > 1 else breaks)
+    for index in np.flatnonzero(suspects).tolist():
+        lines = re.split("[\r\n]+", "\t".join(column[index].as_py() for column in table.columns))
+        if all(line.count("\t") == table.num_columns - 1 for line in lines):
             raise InputError(
-                f"{file}, row {rows_before + 1}: a cell opens a quote and does not end with one, "
-                f"or the row is over {MAX_ROW_BYTES >> 20} MB. The file may be cut short. "
-                "Write a quote inside a cell as two or, if quotes are plain text here, set `quoted: false`."
+                f"{file}, row {rows[index]}: quotes join {len(lines)} lines into one row, but each line is a whole "
+                "row as well. Set `quoted: false` if quotes are plain text here, or else `quoted: true`."
             )
-        if not data:
-            return
 
 
 class _Grammar:
     """Finds where rows end in one pass, which skips from quote to quote."""
 
-    def __init__(self, layout: Layout) -> None:
-        separator, pad = re.escape(layout.separator.encode()), b" *+" * layout.padded
+    def __init__(self, dialect: Dialect) -> None:
+        separator, pad = re.escape(dialect.separator.encode()), b" *+" * dialect.padded
         plain = rb"[^%b\r\n]*+" % separator
-        cell = rb'(?:%b|(?!")%b)' % (_QUOTED, plain) if layout.quoted else plain
-        skip = rb'[^"]*' if layout.quoted else rb"(?s:.*)"
+        cell = rb'(?:%b|(?!")%b)' % (_QUOTED, plain) if dialect.quoted else plain
+        skip = rb'[^"]*' if dialect.quoted else rb"(?s:.*)"
         leading = rb'(?:(?>[^"\r\n]*%b)|%b%b%b)*+' % (separator, pad, cell, separator)
         self._rows = re.compile(rb"(?:(?>%b[\r\n])|%b%b%b[\r\n])*+" % (skip, leading, pad, cell))
         self._broken = re.compile(rb"%b%b%b[^%b\r\n]" % (leading, pad, _QUOTED, separator))
         self._padding = re.compile(rb"%b(%b[%b\r\n])" % (pad, cell, separator))
-        self._layout = layout
+        self._dialect = dialect
 
     def whole_rows(self, data: bytes, *, final: bool) -> int:
         """The length of the sound, complete rows that `data` starts with."""
@@ -144,25 +124,25 @@ class _Grammar:
 
     def is_broken(self, row: bytes) -> bool:
         """Whether more of this row would not help, because something follows a closing quote."""
-        return self._layout.quoted and self._broken.match(row) is not None
+        return self._dialect.quoted and self._broken.match(row) is not None
 
     def unpad(self, block: bytes) -> bytes:
-        return self._padding.sub(rb"\1", block) if self._layout.padded else block
+        return self._padding.sub(rb"\1", block) if self._dialect.padded else block
 
 
-def _parse(file: str, block: bytes, layout: Layout, rows_before: int) -> tuple[pa.Table, np.ndarray, int]:
+def _parse(file: str, block: bytes, dialect: Dialect, rows_before: int) -> tuple[pa.Table, np.ndarray, int]:
     """The block's rows that are not blank, their numbers, and the count of all its rows."""
     try:
         block.decode()
     except UnicodeDecodeError as error:
-        sound = block[: _Grammar(layout).whole_rows(block[: error.start], final=True)]
-        count = _parse(file, sound, layout, rows_before)[2]
+        sound = block[: _Grammar(dialect).whole_rows(block[: error.start], final=True)]
+        count = _parse(file, sound, dialect, rows_before)[2]
         raise not_utf8(file, f"row {rows_before + count + 1}") from None
-    names = [str(place) for place in range(len(layout.columns))]
+    names = [str(place) for place in range(len(dialect.columns))]
     uneven: list[pyarrow.csv.InvalidRow] = []
 
     def is_blank(row: pyarrow.csv.InvalidRow) -> bool:
-        return not row.text.replace(layout.separator, "").strip()
+        return not row.text.replace(dialect.separator, "").strip()
 
     def on_uneven(row: pyarrow.csv.InvalidRow) -> str:
         uneven.append(row)
@@ -173,8 +153,8 @@ def _parse(file: str, block: bytes, layout: Layout, rows_before: int) -> tuple[p
         pa.BufferReader(b"\n" + block),
         pyarrow.csv.ReadOptions(use_threads=False, block_size=len(block) + 2, column_names=names),
         pyarrow.csv.ParseOptions(
-            delimiter=layout.separator,
-            quote_char='"' if layout.quoted else False,
+            delimiter=dialect.separator,
+            quote_char='"' if dialect.quoted else False,
             newlines_in_values=True,
             ignore_empty_lines=False,
             invalid_row_handler=on_uneven,
@@ -184,7 +164,7 @@ def _parse(file: str, block: bytes, layout: Layout, rows_before: int) -> tuple[p
     for row in itertools.filterfalse(is_blank, uneven):
         raise InputError(
             f"{file}, row {rows_before + row.number - 1}: expected {row.expected_columns} cells, split at "
-            f"{layout.separator!r}, but found {row.actual_columns}, in {row.text[:60]!r}. Remove the row if "
+            f"{dialect.separator!r}, but found {row.actual_columns}, in {row.text[:60]!r}. Remove the row if "
             "it is not data, and put quotes around a cell that holds the separator or a line break."
         )
     count = len(table) + len(uneven)

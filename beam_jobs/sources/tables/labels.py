@@ -1,13 +1,16 @@
 """Labels in a user's table: one column of classes, or a column of scores for each class."""
 
+import dataclasses
 import unicodedata
 from collections.abc import Iterable, Sequence
 
 import numpy as np
+import pyarrow as pa
 
 from beam_jobs.formats.tables import Table
-from beam_jobs.formats.tables.batch import Batch, fold, is_list
+from beam_jobs.formats.tables.batch import Batch, flags, fold
 from beam_jobs.labels.classes import ClassNumbers, Spelling, whole_number
+from beam_jobs.sources.tables import hugging_face
 from prebatch.errors import InputError
 from transforms.text import multi_hot
 
@@ -19,9 +22,11 @@ _ADVICE = "Correct the table or, if that is right, list the classes in `labels`.
 def scores(batch: Batch, columns: Sequence[str], threshold: float | None, required: bool = True) -> np.ndarray:
     """float32 [rows, columns]: the scores or, with a threshold, 1 where they reach it.
 
-    Unless scores are `required`, a row may lack all of them, and then has zeros.
+    Unless scores are `required`, a row may lack all of them or have -1 for all, and then has zeros.
     """
     values = np.stack([batch.numbers(column, "float64", np.nan) for column in columns], axis=1)
+    if not required:
+        values[(values == -1).all(axis=1)] = np.nan
     absent = np.isnan(values)
     for place, column in enumerate(columns):
         batch.note_missing(column, absent[:, place] & (required | ~absent.all(axis=1)))
@@ -33,32 +38,72 @@ def scores(batch: Batch, columns: Sequence[str], threshold: float | None, requir
     return (values >= np.array(limits, np.float64)).astype(np.float32)
 
 
-def classes_of(
-    batch: Batch, column: str, numbers: ClassNumbers, separator: str | None, width: int | None, required: bool
-) -> np.ndarray:
-    """int32 [rows] or, given a `width`, float32 [rows, width]."""
-    if width and (separator or is_list(batch.columns[column].type)):
-        if required:
-            batch.note_missing(column, batch.columns[column].is_null().to_numpy(zero_copy_only=False))
-        return multi_hot(len(batch), *numbers.of_lists(batch, column, separator or ","), width)
-    found = numbers.of(batch, column, required=required)
-    return multi_hot(len(batch), np.arange(len(batch)), found, width) if width else found
+@dataclasses.dataclass(frozen=True)
+class LabelColumn:
+    """How a column of classes is read."""
+
+    column: str
+    spelling: Spelling
+    separator: str | None  # Set if a cell lists any number of classes.
+    is_vector: bool
+    may_lack: bool  # Whether an empty cell, and -1, mean unlabelled.
+    names: list[str] | None  # What numbers stand for, by the dataset's README.
+
+    def numbers(self, table: Table, classes: list[str]) -> ClassNumbers:
+        """Names that a file gives to its numbers count, unless `classes` renames them all."""
+        names = declared_names(table, self.column) or self.names
+        is_reordered = names and names != classes and not set(names).isdisjoint(classes)
+        is_whole = pa.types.is_integer(getattr(kind := table.type(self.column) or pa.null(), "value_type", kind))
+        spelling = "auto" if is_reordered else "numbers" if names and is_whole and self.spelling == "auto" else None
+        return ClassNumbers(
+            classes,
+            spelling or self.spelling,  # type: ignore[arg-type]
+            "Set `label_values`",
+            none=self.may_lack,
+            stand_for=names if is_reordered else None,
+        )
+
+    def convert(self, batch: Batch, numbers: ClassNumbers, width: int) -> np.ndarray:
+        """int32 [rows] or, as a vector, float32 [rows, width]."""
+        if self.separator:
+            if not self.may_lack:
+                batch.note_missing(self.column, flags(batch.columns[self.column].is_null()))
+            return multi_hot(len(batch), *numbers.of_lists(batch, self.column, self.separator), width)
+        found = numbers.of(batch, self.column, required=not self.may_lack)
+        return multi_hot(len(batch), np.arange(len(batch)), found, width) if self.is_vector else found
 
 
-def find_classes(tables: Iterable[Table], column: str, separator: str | None) -> tuple[list[str], Spelling]:
-    """Reads the whole column. Numbers from 0 up stay as they are; names are numbered in sorted order."""
-    seen: dict[str, str] = {}  # Each value, and where it first occurs.
-    for table in tables:
-        for batch in table.batches([column]):
-            if separator or is_list(batch.columns[column].type):
-                batch = batch.items(column, separator or ",")[0]
-            words = batch.words(column).dictionary_encode()
-            firsts = np.unique(words.indices.to_numpy(), return_index=True)[1]
-            for word, row in zip(words.dictionary.to_pylist(), batch.rows[firsts].tolist(), strict=True):
-                if word:
-                    seen.setdefault(unicodedata.normalize("NFC", word), f"{word[:60]!r} ({table.file}, row {row})")
-            if len(seen) > MAX_FOUND_CLASSES:
-                raise InputError(f"{table.file}: column {column!r} has over {MAX_FOUND_CLASSES:,} values. {_ADVICE}")
+def declared_names(table: Table, column: str) -> list[str] | None:
+    return hugging_face.class_names(table.feature(column)) if table.has(column) else None
+
+
+def values_of(table: Table, column: str, separator: str | None) -> dict[str, str]:
+    """Reads the whole column: each value, and where it first occurs."""
+    seen: dict[str, str] = {}
+    is_constant = fold(column) in map(fold, table.folder_columns)
+    for batch in table.batches([column]) if table.has(column) else ():
+        batch = batch.items(column, separator)[0] if separator else batch
+        words = batch.words(column).dictionary_encode()
+        batch.missing.clear()
+        batch.raise_first_problem()
+        firsts = np.unique(words.indices.to_numpy(), return_index=True)[1]
+        for word, row in zip(words.dictionary.to_pylist(), batch.rows[firsts].tolist(), strict=True):
+            if word:
+                seen.setdefault(unicodedata.normalize("NFC", word), f"{word[:60]!r} ({table.file}, row {row})")
+        if is_constant or len(seen) > MAX_FOUND_CLASSES:
+            break
+    return seen
+
+
+def find_classes(values: Iterable[dict[str, str]], column: str, may_lack: bool) -> tuple[list[str], Spelling]:
+    """From `values_of` each table. Numbers from 0 up stay as they are; names are numbered in sorted order."""
+    seen: dict[str, str] = {}
+    for found in values:
+        for word, where in found.items():
+            if not (may_lack and whole_number(word) == -1):
+                seen.setdefault(word, where)
+        if len(seen) > MAX_FOUND_CLASSES:
+            raise InputError(f"Column {column!r} has over {MAX_FOUND_CLASSES:,} values. {_ADVICE}")
     numbers = {word: number for word in seen if (number := whole_number(word)) is not None}
     if not seen:
         raise InputError(f"Column {column!r} has no values, so there are no classes. List them in `labels`.")
@@ -66,7 +111,8 @@ def find_classes(tables: Iterable[Table], column: str, separator: str | None) ->
         if min(numbers.values()) >= 0 and max(numbers.values()) < MAX_FOUND_CLASSES:
             return [str(number) for number in range(max(numbers.values()) + 1)], "numbers"
         odd = next(word for word, number in numbers.items() if not 0 <= number < MAX_FOUND_CLASSES)
-        raise InputError(f"Column {column!r} holds numbers, but {seen[odd]} is no class's number. {_ADVICE}")
+        none = " If -1 means unlabelled, set `keep_unlabelled: true`." * (numbers[odd] == -1)
+        raise InputError(f"Column {column!r} holds numbers, but {seen[odd]} is no class's number. {_ADVICE}{none}")
     _check_names(column, seen, numbers)
     return sorted(seen), "names"
 

@@ -1,56 +1,40 @@
-"""A user's own CSV, TSV, JSON Lines or Parquet files. docs/tables.md describes the keys."""
+"""A user's own tables, and Hugging Face datasets. docs/tables.md describes the keys."""
 
-import contextlib
+import dataclasses
 import functools
 import itertools
-import re
-from collections.abc import Iterator
-from typing import Annotated, Any, Literal
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any
 
 import numpy as np
 import pyarrow as pa
 import pydantic
 
-from beam_jobs import inputs
-from beam_jobs.formats import keylists, tables
-from beam_jobs.formats.tables import Batch, Table, fold
+from beam_jobs.formats import keylists
+from beam_jobs.formats.tables import Batch, Table
+from beam_jobs.formats.tables.arrays import Arrays
 from beam_jobs.formats.tables.batch import flags, is_list
 from beam_jobs.labels.classes import ClassNumbers, Spelling
-from beam_jobs.recipe.settings import SideFile, listed
+from beam_jobs.recipe.settings import SideFile
 from beam_jobs.source import Example, Plan, Record, Rows, Unit
-from beam_jobs.sources.numbered import numbered_keys
-from beam_jobs.sources.tables import labels, table_images, table_rows, table_splits
-from beam_jobs.sources.tables.column_types import ColumnChoice, TypedColumn, settle
-from beam_jobs.sources.tables.text_source import Name, Names, TextSource, places_of
-from prebatch import storage
-from prebatch.errors import InputError, UsageError
+from beam_jobs.sources.photos import DecodesPhotos
+from beam_jobs.sources.tables import hugging_face, image_columns, labels, shares, table_images, table_rows, table_splits
+from beam_jobs.sources.tables.column_source import AUTO, ColumnSource, Where
+from beam_jobs.sources.tables.column_types import ColumnChoice, TypedColumn
+from beam_jobs.sources.tables.labels import LabelColumn
+from beam_jobs.sources.tables.survey import Survey
+from beam_jobs.sources.tables.text_source import Names, TextSource, places_of
+from prebatch.errors import UsageError
 from prebatch.ops import text_features
 from transforms import text
 
-_ROLES = ("key", "text", "image", "label", "split")
-_AUTO = "auto"  # The column that is named like the role, if there is one.
-_EXTENSIONS = re.compile(r"(\.(csv|tsv|txt|jsonl?|ndjson|parquet|gz))+$", re.IGNORECASE)
-_IF_MISSING = ". Set `missing: drop` to filter such rows, or see docs/tables.md for ways to keep them"
 
+class TableSource(ColumnSource, TextSource, DecodesPhotos):
+    ROLES = ("key", "text", "image", "label", "split")
 
-def _choices(value: Any) -> Any:
-    """Takes a list of names, and `new_name: old_name`, as short forms."""
-    value = listed(value)
-    if isinstance(value, list) and all(isinstance(name, str) for name in value):
-        return {name: {} for name in value}
-    if isinstance(value, dict):
-        return {name: {"column": how} if isinstance(how, str) else how or {} for name, how in value.items()}
-    return value
-
-
-class TableSource(TextSource):
-    # Null means that no column plays the role.
-    key_column: str | None = _AUTO
-    text_column: str | None = _AUTO
-    image_column: str | None = _AUTO
-    label_column: str | None = _AUTO
-    split_column: str | None = _AUTO
-    columns: Annotated[dict[str, ColumnChoice] | None, pydantic.BeforeValidator(_choices)] = None
+    text_column: str | None = AUTO
+    image_column: str | None = AUTO
+    label_column: str | None = AUTO
 
     classes: SideFile | None = None
     label_values: Spelling = "auto"
@@ -60,187 +44,165 @@ class TableSource(TextSource):
     one_hot: bool | None = None
     keep_unlabelled: bool = False
 
-    split: str | None = None
-    split_names: dict[Name, str] = pydantic.Field(default_factory=dict)
-    missing: Literal["error", "drop"] = "error"
+    roles: dict[str, str] = pydantic.Field(default_factory=dict)  # The pipeline's key.
 
-    header: Names | None = None
-    separator: Annotated[str, pydantic.Field(pattern=r"^[\x01-\x09 !#-~]$")] | None = None
-    quoted: bool = True
-
-    def plan(self, input: str) -> Plan:
-        is_pattern = storage.stat(storage.absolute(input)) is None
-        files = inputs.find_files(input, lambda file: is_pattern or tables.is_table_name(file.url))
-        if not files:
-            raise InputError(f"No input found in {storage.absolute(input)}: no CSV, TSV, JSON Lines or Parquet.")
-        opened = [self._open(file.url) for file in files]
-        roles = self._roles(opened)
-        features, classes = self.settings()
-        classes, label = self._plan_labels(opened, roles, classes)
-        kept = self._plan_columns(opened, roles)
-        root = inputs.root_of(input)
-        stems = [_EXTENSIONS.sub("", inputs.relative(file.url, root)) for file in files]
-        by_name = not self.split and "split" not in roles
-        file_splits = table_splits.of_files(stems, self.split_names) if by_name else [self.split] * len(files)
-        units, images = [], []
-        for file, table, stem, split in zip(files, opened, stems, file_splits, strict=True):
-            where = {"url": file.url, "stem": stem, "split": split, "roles": roles, "columns": kept, **label}
-            for name in self._wanted(table, where):
-                table.place(name)
-            if "image" in roles:
-                ranges, found = table_images.plan(table, roles["image"])
-                units += [Unit({**where, "rows": rows}, size) for rows, size in ranges]
-                images += found
-            else:
-                units.append(Unit(where, file.size))
-        used = [*files, *sorted(set(images))]
-        return self.text_plan(units, used, classes, features if "text" in roles else None)
-
-    def _open(self, url: str) -> Table:
-        named = [self._role(role)[0] for role in _ROLES] + (self.label_columns or [])
-        named += [choice.column or name for name, choice in (self.columns or {}).items()]
-        return tables.open_table(
-            url, likely=list(filter(None, named)), header=self.header, separator=self.separator, quoted=self.quoted
-        )
-
-    def _role(self, role: str) -> tuple[str | None, bool]:
-        """The column for a role, and whether the recipe names it."""
-        column = getattr(self, f"{role}_column")
-        return (role, False) if column == _AUTO else (column, True)
-
-    def _roles(self, opened: list[Table]) -> dict[str, str]:
-        """The column that plays each role."""
-        replaced = {"label": self.label_columns, "split": self.split}
-        roles = {}
-        for role in _ROLES:
-            column, is_set = self._role(role)
-            if column and is_set and replaced.get(role):
-                raise UsageError(f"Set {role}_column or {'split' if self.split else 'label_columns'}, not both.")
-            if column and not replaced.get(role) and (is_set or any(table.has(column) for table in opened)):
-                roles[role] = column
-                next((table for table in opened if table.has(column)), opened[0]).place(column)
+    def plan_several(self, inputs: Sequence[str]) -> Plan:
+        survey = self.survey(inputs)
+        roles = self.find_roles(survey)
         if "text" not in roles and self.features in ("projection", "both"):
             raise UsageError(f"`features: {self.features}` needs text. Name its column in `text_column`.")
-        return roles
+        pictures = image_columns.plan(survey, roles, self._images(survey), self.roles, renames=self.columns is None)
+        if "image" in pictures and "split" not in roles and not self.split:
+            roles |= table_splits.folder_role(survey, pictures["image"][0])
+        features, classes = self.settings()
+        classes, label = self._plan_labels(survey, roles, classes, bool(pictures))
+        used = [*roles.values(), *(self.label_columns or ()), *(column for column, _ in pictures.values())]
+        taken = ["key", *pictures, *["label"] * bool(classes), *(["text", *text_features.COLUMNS] * ("text" in roles))]
+        roles.pop("label", None)
+        where = {"roles": roles, "pictures": pictures, "label": label and dataclasses.asdict(label)}
+        where |= self.plan_columns(survey, used, taken)
+        cuts = {}
+        if paths := [column for column, _ in pictures.values() if image_columns.are_paths(survey, column)]:
+            found = set()
+            for place, cut, files in survey.each(lambda place, table: (place, *table_images.plan(table, paths))):
+                cuts[place] = cut
+                found.update(files)
+            survey.files += sorted(found)
+        units = self.units(survey, where, cuts or shares.cut(survey))
+        plan = self.text_plan(units, survey.files, classes, features if "text" in roles else None)
+        return dataclasses.replace(plan, warnings=survey.warnings)
+
+    def replaced(self, role: str) -> str | None:
+        return "label_columns" if role == "label" and self.label_columns else super().replaced(role)
+
+    def likely(self) -> list[str]:
+        return super().likely() + (self.label_columns or [])
+
+    def choices(self, survey: Survey) -> dict[str, ColumnChoice] | None:
+        images = {*(found := self._images(survey)), *(f"{name}_{image_columns.FILE_NAME}" for name in found)}
+        return self.columns and {name: choice for name, choice in self.columns.items() if name not in images}
+
+    def wanted(self, table: Table, where: Where) -> list[str]:
+        pictures = [column for column, _ in where["pictures"].values()]
+        return super().wanted(table, where) + pictures + self._label_columns(table, where)
+
+    def _images(self, survey: Survey) -> dict[str, str]:
+        """The columns of image files among those to store, by stored name."""
+        if self.columns is None:
+            free = {name.lower(): name for name in survey.columns if name}
+        else:
+            free = {name: how.column or name for name, how in self.columns.items() if not how.type}
+        return image_columns.among(survey, free, self.roles, guess=bool(self.image_column))
 
     def _plan_labels(
-        self, opened: list[Table], roles: dict[str, str], classes: list[str] | None
-    ) -> tuple[list[str] | None, dict[str, Any]]:
+        self, survey: Survey, roles: dict[str, str], classes: list[str] | None, has_images: bool
+    ) -> tuple[list[str] | None, LabelColumn | None]:
         if self.classes:
             classes = keylists.read_classes(self.classes)
         if self.label_columns:
             places_of(classes or (), self.label_columns)
-            return classes or self.label_columns, {"vector": True}
-        if "label" not in roles:
+            return classes or self.label_columns, None
+        if "label" in roles and not self.role("label")[1] and _is_target(survey.having("label")):
+            del roles["label"]
+        column = roles.get("label") or (self.label_column and not survey.has("label") and _only_class_label(survey))
+        if not column:
             if classes and not self.keep_unlabelled:
                 raise UsageError("There are classes but no labels. Set `label_column` or `label_columns`.")
-            return classes, {"vector": False}
-        column, spelling = roles["label"], self.label_values
-        having = [table for table in opened if table.has(column)]
-        lists = is_list(_sample(having, [column])[1].columns[column].type)
+            return classes, None
+        declared = [names for table in survey.tables if (names := labels.declared_names(table, column))]
+        in_card = next((part.classes[column] for part in survey.parts if column in part.classes), None)
+        has_lists = any(
+            is_list(kind) if (kind := table.type(column)) else table.is_json and _starts_with_lists(table, column)
+            for table in survey.tables
+            if table.has(column)
+        )
+        separator, spelling = self.label_separator or "," * has_lists or None, self.label_values
+        if not classes and (declared := declared or [in_card] * bool(in_card)):  # type: ignore[list-item]
+            known = set(declared[0])
+            classes = declared[0] + list(
+                dict.fromkeys(name for names in declared for name in names if name not in known)
+            )
+        may_lack = self.keep_unlabelled or bool(declared or in_card)
         if not classes:
-            classes, spelling = labels.find_classes(having, column, self.label_separator)
-        one_hot = ("text" in roles and "image" not in roles) if self.one_hot is None else self.one_hot
-        return classes, {"spelling": spelling, "vector": bool(one_hot or lists or self.label_separator)}
+            values = survey.each(lambda _, table: labels.values_of(table, column, separator))
+            classes, spelling = labels.find_classes(values, column, may_lack)
+        one_hot = ("text" in roles and not has_images) if self.one_hot is None else self.one_hot
+        return classes, LabelColumn(column, spelling, separator, one_hot or bool(separator), may_lack, in_card)
 
-    def _plan_columns(self, opened: list[Table], roles: dict[str, str]) -> dict[str, Any]:
-        choices = self.columns
-        if choices is None:
-            used = {fold(name) for name in [*roles.values(), *(self.label_columns or ())]}
-            others = [name for table in opened for name in table.columns if _is_data(name) and fold(name) not in used]
-            choices = {name.lower(): ColumnChoice(column=name) for name in others}
-            for table, name in itertools.product(opened, choices):
-                if not table.has(name):
-                    raise InputError(
-                        f"{table.file} lacks {name!r}, unlike other files. List what to keep in `columns`."
-                    )
-        taken = {"key", *roles.keys() - {"split"}, *(text_features.COLUMNS if "text" in roles else ())}
-        for name in choices:
-            if name in taken or name.startswith("_") or (name == "label" and self.label_columns):
-                raise UsageError(f"A column cannot be stored as {name!r}. Rename or omit it with `columns`.")
-        first, sample = _sample(opened, [choice.column or name for name, choice in choices.items()])
-        return {
-            name: settle(name, choice, sample, has_types=first.format == "parquet").model_dump()
-            for name, choice in choices.items()
-        }
-
-    def _label_columns(self, table: Table, where: dict[str, Any]) -> list[str]:
-        """With `keep_unlabelled`, a file may have none of them."""
-        names = self.label_columns or ([where["roles"]["label"]] if "label" in where["roles"] else [])
-        return [] if self.keep_unlabelled and not any(map(table.has, names)) else names
-
-    def _wanted(self, table: Table, where: dict[str, Any]) -> list[str]:
-        names = [column for role, column in where["roles"].items() if role != "label"]
-        return names + self._label_columns(table, where) + [kept["column"] for kept in where["columns"].values()]
+    def _label_columns(self, table: Table, where: Where) -> list[str]:
+        """Where rows may be unlabelled, a file may have none of them."""
+        label = where["label"]
+        names = self.label_columns or ([label["column"]] if label else [])
+        may_lack = label["may_lack"] if label else self.keep_unlabelled
+        return [] if may_lack and not any(map(table.has, names)) else names
 
     def read(self, unit: Unit) -> Iterator[Record | Rows]:
-        where, table = unit.where, self._open(unit.where["url"])
+        where, classes = unit.where, unit.where["classes"]
         stored = functools.partial(self.stored, where)
-        numbers = ClassNumbers(where["classes"], where.get("spelling", "auto"), "Set `label_values`")
-        label_bytes = 4 * len(where["classes"] or ()) * where["vector"]
-        first, stop = where.get("rows", (0, np.inf))
-        done = 0
-        for whole in table.batches(self._wanted(table, where)):
-            at, done = max(done, first), done + len(whole)
-            share = whole.slice(at - done + len(whole), int(min(stop, done)) - done + len(whole))
-            for batch in table_rows.slices(share, text.row_bytes(stored("")) + label_bytes):
-                columns, row_splits = self._convert(table, batch, where, at, numbers)
-                at += len(batch)
-                drop = self.missing == "drop"
-                yield from table_rows.account(batch, row_splits, columns["key"], drop_missing=drop, advice=_IF_MISSING)
-                for rows in table_rows.by_split(batch, row_splits, columns, stored):
-                    if "image" in columns:
-                        yield from table_images.records(rows, int(unit.size * (at - first) / (stop - first)))
-                    else:
-                        yield rows
-            if done >= stop:
+        typed = {name: TypedColumn(**kept) for name, kept in where["columns"].items()}
+        label = where["label"] and LabelColumn(**where["label"])
+        is_vector = bool(self.label_columns or (label and label.is_vector))
+        growth = text.row_bytes(stored("")) + 4 * len(classes or ()) * is_vector
+        pictures = {name: role for name, (_, role) in where["pictures"].items()}
+        with self.opened(unit) as table:
+            if table is None:
                 return
+            has_labels = bool(self._label_columns(table, where))
+            numbers = label.numbers(table, classes) if label and has_labels else None
+            for whole in self.batches(unit, table, self.wanted(table, where)):
+                for batch in table_rows.slices(whole, growth):
+                    own = self._role_columns(batch, where)
+                    if classes:
+                        own["label"] = self._labels(batch, classes, label, numbers, has_labels)
+                    columns, splits = self.convert(batch, where, typed)
+                    yield from self.account(batch, splits, columns["key"])
+                    for rows in table_rows.by_split(batch, splits, columns | own, stored):
+                        yield from table_images.records(rows, pictures) if pictures else [rows]
 
-    def _convert(
-        self, table: Table, batch: Batch, where: dict[str, Any], at: int, numbers: ClassNumbers
-    ) -> tuple[dict[str, Any], pa.Array]:
-        """The columns to store and each row's split, for a batch that starts at row `at` of the data."""
-        roles, columns = where["roles"], {}
-        if "key" in roles:
-            columns["key"] = batch.words(roles["key"])
-        else:
-            columns["key"] = numbered_keys(where["stem"], at, len(batch))
-        if "text" in roles:
-            columns["text"] = batch.text(roles["text"])
-            batch.note_missing(roles["text"], flags(columns["text"].is_null()))
-        if "image" in roles:
-            columns["image"] = batch.words(roles["image"])
-        if where["classes"]:
-            columns["label"] = self._labels(table, batch, where, numbers)
-        columns |= {name: TypedColumn(**kept).convert(batch) for name, kept in where["columns"].items()}
-        if where["split"]:
-            return columns, pa.repeat(where["split"], len(batch))
-        return columns, table_splits.of_rows(batch, roles["split"], self.split_names)
+    def _role_columns(self, batch: Batch, where: Where) -> dict[str, Any]:
+        columns = {}
+        if column := where["roles"].get("text"):
+            columns["text"] = batch.text(column)
+            batch.note_missing(column, flags(columns["text"].is_null()))
+        for name, (column, _) in where["pictures"].items():
+            columns |= table_images.convert(batch, name, column)
+        return columns
 
-    def _labels(self, table: Table, batch: Batch, where: dict[str, Any], numbers: ClassNumbers) -> np.ndarray:
-        names, width = self._label_columns(table, where), len(where["classes"]) if where["vector"] else None
-        if not names:
-            return np.zeros((len(batch), width), np.float32) if width else np.full(len(batch), -1, np.int32)
-        if self.label_columns:
-            return labels.scores(batch, where["classes"], self.label_threshold, not self.keep_unlabelled)
-        return labels.classes_of(batch, names[0], numbers, self.label_separator, width, not self.keep_unlabelled)
+    def _labels(
+        self, batch: Batch, classes: list[str], label: LabelColumn | None, numbers: ClassNumbers | None, has_any: bool
+    ) -> np.ndarray:
+        if label and numbers:
+            return label.convert(batch, numbers, len(classes))
+        if has_any:
+            return labels.scores(batch, classes, self.label_threshold, not self.keep_unlabelled)
+        if self.label_columns or (label and label.is_vector):
+            return np.zeros((len(batch), len(classes)), np.float32)
+        return np.full(len(batch), -1, np.int32)
 
     def decode(self, record: Record) -> Example:
-        return table_images.decode(record)
+        return table_images.decode(record, upright=self.upright)
 
 
-def _is_data(column: str) -> bool:
-    """pandas saves its index with no name in CSV, and with one like `__index_level_0__` in Parquet."""
-    return bool(column) and not column.startswith("__index_level_")
+def _is_target(table: Table) -> bool:
+    """Whether `label` holds numbers to store as they are: an array's rows, or what Hugging Face calls floats."""
+    kind = table.type("label") or pa.null()
+    if is_list(kind):
+        return isinstance(table.reader, Arrays) or is_list(kind.value_type)
+    return pa.types.is_floating(kind) and hugging_face.kind(table.feature("label")) == "Value"
 
 
-def _sample(opened: list[Table], names: list[str]) -> tuple[Table, Batch]:
-    """The first table that has rows, and its first batch."""
-    for table in opened:
-        with contextlib.closing(table.batches(names)) as batches:
-            for batch in batches:
-                return table, batch
-    raise InputError(f"No input found: {opened[0].file} has a header but no rows.")
+def _only_class_label(survey: Survey) -> str | None:
+    """Hugging Face's `ClassLabel` under another name. A list of them is more often a tag for each word."""
+    table = survey.tables[0]
+    named = [name for name, feature in table.reader.features.items() if hugging_face.class_names(feature)]
+    named = [name for name in named if hugging_face.kind(table.feature(name)) == "ClassLabel" or name == "labels"]
+    if len(named) > 1:
+        survey.warnings.append(f"{' and '.join(named)} are stored as numbers. Choose the classes with `label_column`.")
+    return named[0] if len(named) == 1 else None
+
+
+def _starts_with_lists(table: Table, column: str) -> bool:
+    return any(batch.has_lists(column) for batch in itertools.islice(table.batches([column]), 1))
 
 
 SOURCE = TableSource

@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from beam_jobs.formats.tables.batch import Batch, flags
+from beam_jobs.formats.tables.typed import nested
 from beam_jobs.source import Record, Rows
 from prebatch.ops.text_features import TextFeatures
 from transforms import text
@@ -60,9 +61,4 @@ def with_features(rows: Rows, features: TextFeatures | None) -> Rows:
 
 
 def to_arrow(values: pa.Array | np.ndarray) -> pa.Array:
-    if not isinstance(values, np.ndarray):
-        return values
-    array = pa.array(values.reshape(-1))
-    for size in reversed(values.shape[1:]):
-        array = pa.FixedSizeListArray.from_arrays(array, size)
-    return array
+    return nested(values) if isinstance(values, np.ndarray) else values

@@ -1,44 +1,56 @@
 """Which split a row of a user's table is in, by a column or by the name of its file."""
 
-import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from beam_jobs.formats.tables.batch import Batch, fold
-from beam_jobs.sources.split_files import named_splits
-from prebatch.errors import InputError
+from beam_jobs.sources import split_names
+from beam_jobs.sources.split_names import DEFAULT, WORDS
+from beam_jobs.sources.tables.hugging_face import is_metadata
+from beam_jobs.sources.tables.parts import Part
+from beam_jobs.sources.tables.survey import Survey
 
-DEFAULT = "train"
 
-
-def of_rows(batch: Batch, column: str, names: Mapping[str, str]) -> pa.Array:
-    """A row with no known split is noted, and is counted in the default one."""
+def of_rows(batch: Batch, column: str, names: Mapping[str, str], *, by_folder: bool = False) -> pa.Array:
+    """A row with no known split is noted, and is counted in the default one. `by_folder` is for paths."""
     own = {fold(name): split for name, split in names.items()}
 
     def split_of(word: str) -> str | None:
-        usual = named_splits(word) if word.isalpha() else []
-        return own.get(word) or next(iter(usual), None if word else DEFAULT)
+        return own.get(word) or WORDS.get(word, None if word else DEFAULT)
 
-    words = batch.words(column).dictionary_encode()
+    words = (_folders(batch, column) if by_folder else batch.words(column)).dictionary_encode()
     splits = [split_of(fold(word)) for word in words.dictionary.to_pylist()]
     unknown = np.array([split is None for split in splits])[words.indices.to_numpy()]
     batch.note_bad(column, unknown, "is not train, validation or test. Map it to a split in `split_names`")
     return pa.array([split or DEFAULT for split in splits]).take(words.indices)
 
 
-def of_files(stems: list[str], names: Mapping[str, str]) -> list[str]:
-    """By each file's path without its extension. If no path tells, all are in the default split."""
+def folder_role(survey: Survey, column: str) -> dict[str, str]:
+    """One metadata file above `train/` and `test/` puts each row in the split of its image's folder."""
+    if len(survey.parts) > 1 or not is_metadata(survey.tables[0].file):
+        return {}
+    batch = survey.first([column])
+    is_path = batch.columns[column].type in (pa.string(), pa.large_string())
+    if not is_path or not set(map(fold, _folders(batch, column).unique().to_pylist())) <= WORDS.keys():
+        return {}
+    return {"split": column, "folder": column}
+
+
+def _folders(batch: Batch, column: str) -> pa.Array:
+    return pc.replace_substring_regex(batch.words(column), r"(?s)^(?:\./)?([^/\\]*).*$", r"\1")
+
+
+def of_parts(parts: Sequence[Part], names: Mapping[str, str]) -> list[str]:
+    """As the dataset names it, or else by the part's path."""
     own = {fold(name): split for name, split in names.items()}
-    found = []
-    for stem in map(fold, stems):
-        parts = [stem, *stem.split("/"), *re.findall(r"[^\W\d_]+", stem)]
-        found.append([own[part] for part in parts if part in own][:1] or named_splits(stem))
-    for stem, splits in zip(stems, found, strict=True):
-        if len(splits) != 1 and any(found):
-            raise InputError(
-                f"The name of {stem!r} does not tell its split. Leave the file out with a glob, map its name "
-                "in `split_names`, or put all files in one split with `split`."
-            )
-    return [splits[0] if splits else DEFAULT for splits in found]
+    advice = (
+        "Leave the file out with a glob, map its name in `split_names`, or put all files in one split with `split`."
+    )
+    stems = [fold(part.stem) for part in parts if not part.split]
+    guessed = iter(split_names.of_files(stems + [DEFAULT] * (len(stems) < len(parts)), advice, own))
+    return [
+        own.get(fold(part.split), WORDS.get(part.split, part.split)) if part.split else next(guessed) for part in parts
+    ]

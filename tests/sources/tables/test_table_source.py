@@ -7,9 +7,9 @@ import pytest
 from PIL import Image
 
 import prebatch
-from beam_jobs.formats.tables import delimited
+from beam_jobs.formats.tables import reader
 from beam_jobs.source import Rows
-from beam_jobs.sources.tables import table_images
+from beam_jobs.sources.tables import survey, table_images
 from beam_jobs.sources.tables.table import TableSource
 from prebatch.errors import PrebatchError
 from tests.builds import build, read_rows
@@ -138,13 +138,10 @@ def test_splits_by_file_name(tmp_path):
 
 
 def test_columns_that_cannot_be_stored_can_be_left_out(tmp_path):
-    records = [{"n": 1, "meta": {"a": 1}}]
-    saved(tmp_path, {"t.jsonl": json.dumps(records[0])})
-    pq.write_table(pa.Table.from_pylist(records), tmp_path / "t.parquet")
-    for name in ("t.jsonl", "t.parquet"):
-        with pytest.raises(PrebatchError, match=r"'meta'.*`columns`"):
-            run(tmp_path / name)
-        assert run(tmp_path / name, columns=["n"])[1] == {"train": [{"key": "t:0", "n": 1}]}
+    pq.write_table(pa.Table.from_pylist([{"n": 1, "blobs": [b"a"]}]), tmp_path / "t.parquet")
+    with pytest.raises(PrebatchError, match=r"'blobs'.*`columns`"):
+        run(tmp_path)
+    assert run(tmp_path, columns=["n"])[1] == {"train": [{"key": "t:0", "n": 1}]}
 
 
 def test_files_must_agree_on_their_columns(tmp_path):
@@ -161,7 +158,8 @@ def test_lists_of_numbers(tmp_path):
 
 @pytest.mark.parametrize(("late", "problem"), [("007", "lose digits"), ("1.5", "int64"), ("x", "not a number")])
 def test_a_column_that_changes_type_late(tmp_path, monkeypatch, late, problem):
-    monkeypatch.setattr(delimited, "BLOCK_BYTES", 64)
+    monkeypatch.setattr(reader, "BLOCK_BYTES", 64)
+    monkeypatch.setattr(survey, "SAMPLE_BYTES", 64)
     saved(tmp_path, {"t.csv": "n\n" + "1\n" * 100 + late})
     result = run(tmp_path)
     assert column(result, "key") == [f"t:{n}" for n in range(100)]

@@ -1,0 +1,223 @@
+"""Chosen columns of a user's tables, with their keys and splits. The `table` source adds labels, images and text."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Annotated, Any, ClassVar, Literal
+
+import numpy as np
+import pyarrow as pa
+import pydantic
+
+from beam_jobs.formats import compression, tables
+from beam_jobs.formats.tables import Batch, Share, Table, fold
+from beam_jobs.recipe.settings import listed
+from beam_jobs.source import Plan, Record, Rows, Unit
+from beam_jobs.sources.numbered import numbered_keys
+from beam_jobs.sources.tables import parts, shares, table_rows, table_splits
+from beam_jobs.sources.tables.column_types import ColumnChoice, TypedColumn
+from beam_jobs.sources.tables.survey import Survey
+from beam_jobs.sources.tables.text_source import Name, Names
+from beam_jobs.sources.wanted import KnowsSplits
+from prebatch import storage
+from prebatch.errors import InputError, UsageError
+
+AUTO = "auto"  # The column that is named like the role, if there is one.
+
+_IF_MISSING = ". Set `missing: drop` to filter such rows, or see docs/tables.md for ways to keep them"
+
+Where = dict[str, Any]
+
+
+def _choices(value: Any) -> Any:
+    """Takes a list of names, and `new_name: old_name`, as short forms."""
+    value = listed(value)
+    if isinstance(value, list) and all(isinstance(name, str) for name in value):
+        return {name: {} for name in value}
+    if isinstance(value, dict):
+        return {name: {"column": how} if isinstance(how, str) else how or {} for name, how in value.items()}
+    return value
+
+
+class ColumnSource(KnowsSplits):
+    """Yields `Rows` of `key` and the columns that `choices` names. docs/tables.md describes the keys."""
+
+    ROLES: ClassVar[tuple[str, ...]] = ("key", "split")  # Each has a recipe key, such as `key_column`.
+
+    # Null means that no column plays the role.
+    key_column: str | None = AUTO
+    split_column: str | None = AUTO
+    columns: Annotated[dict[str, ColumnChoice] | None, pydantic.BeforeValidator(_choices)] = None
+
+    config: Name | None = None
+    split: str | None = None
+    split_names: dict[Name, str] = pydantic.Field(default_factory=dict)
+    missing: Literal["error", "drop"] = "error"
+
+    header: Names | None = None
+    separator: Annotated[str, pydantic.Field(pattern=r"^[\x01-\x09 !#-~]$")] | None = None
+    quoted: bool | None = None
+
+    def choices(self, survey: Survey) -> dict[str, ColumnChoice] | None:
+        """What to store besides the key, by stored name. None is every column that plays no role."""
+        return self.columns
+
+    def plan(self, input: str) -> Plan:
+        return self.plan_several([input])
+
+    def plan_several(self, inputs: Sequence[str]) -> Plan:
+        survey = self.survey(inputs)
+        roles = self.find_roles(survey)
+        where = {"roles": roles, **self.plan_columns(survey, roles.values(), {"key"})}
+        return Plan(self.units(survey, where, shares.cut(survey)), survey.files, warnings=survey.warnings)
+
+    def read(self, unit: Unit) -> Iterator[Record | Rows]:
+        typed = {name: TypedColumn(**kept) for name, kept in unit.where["columns"].items()}
+        with self.opened(unit) as table:
+            for batch in self.batches(unit, table, self.wanted(table, unit.where)) if table else ():
+                columns, splits = self.convert(batch, unit.where, typed)
+                yield from self.account(batch, splits, columns["key"])
+                yield from table_rows.by_split(batch, splits, columns, lambda _: None)
+
+    # The steps of a plan.
+
+    def survey(self, inputs: Sequence[str]) -> Survey:
+        survey = Survey(parts.find(inputs, self.config, self.split_names), lambda part: self._open(part.where()))
+        survey.first([])
+        return survey
+
+    def find_roles(self, survey: Survey) -> dict[str, str]:
+        """The column that plays each role."""
+        roles: dict[str, str] = {}
+        for role in self.ROLES:
+            column, is_set = self.role(role)
+            if column and (other := self.replaced(role)):
+                if is_set:
+                    raise UsageError(f"Set {role}_column or {other}, not both.")
+            elif column and (is_set or survey.has(column)):
+                survey.having(roles.setdefault(role, column))
+        return roles
+
+    def plan_columns(self, survey: Survey, used: Iterable[str], taken: Iterable[str]) -> Where:
+        """`used` names the columns that play a role, and `taken` what is stored for them."""
+        choices, taken = self.choices(survey), set(taken)
+        if are_all := choices is None:
+            survey.ignored += filter(_is_index, survey.columns)
+            left_out = {fold(name) for name in (*used, *survey.ignored)}
+            choices = {name.lower(): ColumnChoice(column=name) for name in survey.columns if fold(name) not in left_out}
+        for name in choices or ():
+            if name in taken or name.startswith("_"):
+                raise UsageError(f"A column cannot be stored as {name!r}. Rename or omit it with `columns`.")
+        settled = survey.settle(choices or {}, are_all=are_all)
+        columns = {name: typed.model_dump(mode="json", exclude_defaults=True) for name, typed in settled.items()}
+        for name, typed in settled.items():
+            if typed.fill is not None:
+                columns[name]["fill"] = typed.fill  # NaN too.
+        return {"columns": columns, "ignored": survey.ignored if are_all else None}
+
+    def units(self, survey: Survey, where: Where, cuts: Mapping[int, shares.Cut]) -> list[Unit]:
+        places = [place for place in range(len(survey.parts)) if not survey.is_empty(place)]
+        found = [survey.parts[place] for place in places]
+        by_name = not self.split and "split" not in where["roles"]
+        splits = table_splits.of_parts(found, self.split_names) if by_name else [self.split] * len(found)
+        for table in survey.tables:
+            expecting = table.expecting(kept["column"] for kept in where["columns"].values())
+            for name in self.wanted(table, where):
+                expecting.place(name)
+        units: list[Unit] = []
+        stems: dict[tuple[str, str | None], parts.Part] = {}
+        for place, part, split in zip(places, found, splits, strict=True):
+            if (other := stems.setdefault((part.stem, split), part)) is not part and "key" not in where["roles"]:
+                raise InputError(
+                    f"The rows of {other.files[0].url} and {part.files[0].url} would have the same keys, such as the "
+                    f"duplicate key '{part.stem}:0'. Name a `key_column`, rename one, or give a glob that finds both."
+                )
+            common = {**part.where(), "split": split, **where}
+            for share, size in cuts.get(place, [(Share(), part.size)]):
+                units.append(Unit({**common, "share": list(dataclasses.astuple(share))}, size))
+        return self.wanted_units(units) if all(splits) else units
+
+    def role(self, role: str) -> tuple[str | None, bool]:
+        """The column for a role, and whether the recipe names it."""
+        column = getattr(self, f"{role}_column")
+        return (role, False) if column == AUTO else (column, True)
+
+    def replaced(self, role: str) -> str | None:
+        """The recipe key that is set in place of a role's column."""
+        return "split" if role == "split" and self.split else None
+
+    def likely(self) -> list[str]:
+        """The names that the header may have."""
+        named = [self.role(role)[0] for role in self.ROLES]
+        return [*filter(None, named), *(choice.column or name for name, choice in (self.columns or {}).items())]
+
+    def wanted(self, table: Table, where: Where) -> list[str]:
+        return [*where["roles"].values(), *(kept["column"] for kept in where["columns"].values())]
+
+    # The steps of reading.
+
+    @contextlib.contextmanager
+    def opened(self, unit: Unit) -> Iterator[Table | None]:
+        """The unit's table, or None if it is empty. Afterwards, checks that it was all there."""
+        try:
+            table = None
+            with contextlib.suppress(tables.EmptyTableError):
+                table = self._open(unit.where).expecting(kept["column"] for kept in unit.where["columns"].values())
+            yield table
+        except InputError:
+            _check_sizes(unit)
+            raise
+        _check_sizes(unit)
+
+    def batches(self, unit: Unit, table: Table, names: list[str]) -> Iterator[Batch]:
+        """The unit's rows. Where every column is to be stored, one that the plan did not see is an error."""
+        share, ignored = Share(*unit.where["share"]), unit.where["ignored"]
+        known = set(map(fold, [*names, *(ignored or ())]))
+        for batch in table.batches(names, share):
+            extra = dict.fromkeys(table.columns, 1) if batch.first == share.first else {}
+            for name, row in (extra | batch.late).items() if ignored is not None else ():
+                if fold(name) not in known and not _is_index(name):
+                    raise InputError(
+                        f"{table.file}, row {row} has {name!r}, unlike the rows that the columns were taken from. "
+                        "List what to keep in `columns`."
+                    )
+            if share.stop:
+                batch.position = unit.size * (batch.first + len(batch) - share.first) // (share.stop - share.first)
+            yield batch
+
+    def convert(self, batch: Batch, where: Where, typed: Mapping[str, TypedColumn]) -> tuple[Where, pa.Array]:
+        """The columns to store, and each row's split."""
+        roles, columns = where["roles"], dict[str, pa.Array | np.ndarray]()
+        if "key" in roles:
+            columns["key"] = batch.words(roles["key"])
+        else:
+            columns["key"] = numbered_keys(where["stem"], batch.first, len(batch))
+        columns |= {name: column.convert(batch) for name, column in typed.items()}
+        if where["split"]:
+            return columns, pa.repeat(where["split"], len(batch))
+        return columns, table_splits.of_rows(batch, roles["split"], self.split_names, by_folder="folder" in roles)
+
+    def account(self, batch: Batch, splits: pa.Array, keys: pa.Array) -> Iterator[Record]:
+        return table_rows.account(batch, splits, keys, drop_missing=self.missing == "drop", advice=_IF_MISSING)
+
+    def _open(self, where: Where) -> Table:
+        return tables.open_table(
+            where["url"],
+            likely=self.likely(),
+            header=self.header,
+            separator=self.separator,
+            quoted=self.quoted,
+            root=where["root"],
+            columns=where["arrays"],
+        )
+
+
+def _check_sizes(unit: Unit) -> None:
+    for url, size in unit.where["sizes"].items():
+        if not (found := storage.stat(url)) or found.size < size:
+            raise compression.shrunk(url, size)
+
+
+def _is_index(column: str) -> bool:
+    """pandas saves its index with no name in CSV, and with one like `__index_level_0__` in Parquet."""
+    return not column or column.startswith("__index_level_")

@@ -1,0 +1,222 @@
+"""Settles a column's type from the start of each part: one that holds the values of all, in whatever order."""
+
+import collections
+import dataclasses
+import functools
+import re
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from beam_jobs.formats.tables import json_values
+from beam_jobs.formats.tables.batch import NO_NUMBER, NUMBER, Batch, flags, is_binary, is_file, is_list
+from beam_jobs.sources.tables.column_types import ID, TEXTS, ColumnChoice, TypedColumn
+from prebatch.errors import InputError
+from prebatch.format.columns import ANY_LENGTH
+
+_SHORT_WHOLE = r"^-?(0|[1-9]\d{0,14})$"
+_WHOLE = r"^[+-]?\d+$"
+_PATTERNS = {
+    "whole": _WHOLE,
+    "pointed": r"^[+-]?\d+\.0*$",
+    "numbers": NUMBER,
+    "int64": ID["int64"],
+    "float64": ID["float64"],
+}
+_SERIAL = r"^[2-5]\d{4}(\.\d+)?$"  # The years 1954 to 2064, as a spreadsheet counts days.
+_DATE = r"^\d{1,4}[-/.]\d{1,2}[-/.]\d{2,4}"
+_DATE_NAME = re.compile(
+    r"(?i)(^|[^a-z])(date|datetime|timestamp|time|day|when|born|created|updated)($|[^a-z])|_at$|date$"
+)
+_CHOOSE = "To choose, give it a `type` in `columns`."
+
+
+@dataclasses.dataclass
+class Evidence:
+    """What one file, or several, show of a column."""
+
+    column: str
+    is_listed: bool = False  # Cells of text are lists, as `length` says.
+    types: dict[str, str] = dataclasses.field(default_factory=dict)  # Each type of value -> a file that has it.
+    counts: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)  # Kinds of words.
+    sizes: list[set[int]] = dataclasses.field(default_factory=list)  # The lengths of lists, at each depth.
+    depths: set[int] = dataclasses.field(default_factory=set)  # Those at which single values stand.
+    is_fixed: bool = True  # Whether all files declare the length of their lists.
+
+    def declare(self, file: str, kind: pa.DataType) -> bool:
+        """Takes the type that a file declares, and returns whether that says all."""
+        levels = []
+        while is_list(kind):
+            levels.append(getattr(kind, "list_size", None))
+            kind = kind.value_type
+        kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+        self.is_fixed &= None not in levels
+        if self.is_listed and not levels:
+            return False
+        for depth, size in enumerate(levels):
+            self._level(depth).update([size] if size else [])
+        if kind != pa.null():
+            self.types.setdefault(own := _own_type(kind, is_nested=bool(levels)), file)
+            self.depths.add(len(levels))
+            if own in TEXTS or own == "unstorable":
+                return True
+        return not pa.types.is_decimal(kind) and (len(levels) < 2 or None not in levels)
+
+    def observe(self, batch: Batch, *, is_typed: bool) -> None:
+        depth = 0
+        while batch.has_lists(self.column) or (self.is_listed and not depth):
+            is_present = flags(batch.columns[self.column].is_valid())
+            if depth and json_values.kinds(batch.parsed.get(self.column, ())) - {list, type(None)}:
+                self.depths.add(depth)
+            self.is_fixed &= is_typed
+            batch, counts = batch.lists(self.column, ",")
+            self._level(depth).update(np.unique(counts[is_present]).tolist())
+            depth += 1
+        cells = batch.columns[self.column]
+        if cells.null_count == len(cells):
+            return
+        self.depths.add(depth)
+        if self.column in batch.parsed and not self.is_listed:
+            self._observe_json(batch.file, batch.parsed[self.column], cells)
+        elif pa.types.is_decimal(cells.type):
+            self.counts["float64"] += _count(cells.cast(pa.string()), ID["float64"])
+        elif not is_typed or (self.is_listed and pa.types.is_string(cells.type)):
+            self.counts["cells"] += 1
+            self._observe_words(cells)
+
+    def add(self, other: "Evidence", file: str) -> None:
+        """Takes on what one file has shown."""
+        if guess := other._guess():
+            self.types.setdefault(guess, file)
+        self.types = other.types | self.types
+        self.counts += other.counts
+        self.depths |= other.depths
+        self.is_fixed &= other.is_fixed
+        for depth, sizes in enumerate(other.sizes):
+            self._level(depth).update(sizes)
+
+    @property
+    def is_void(self) -> bool:
+        return not (self.types or self.counts or self.sizes)
+
+    def settle(self, choice: ColumnChoice, warnings: list[str]) -> TypedColumn:
+        dtype: Any = choice.type or self._joined()
+        shape = self._shape(choice.length)
+        if "unstorable" in self.types:
+            raise InputError(
+                f"{self.types['unstorable']}: column {self.column!r} holds what cannot be stored, such as a list of "
+                "images, other nested bytes or Python objects. List the columns to keep in `columns`."
+            )
+        if shape is None or "json" in self.types or (shape and dtype in TEXTS):
+            if choice.length or (choice.type and choice.type not in TEXTS):
+                raise InputError(f"Column {self.column!r} does not hold numbers, or lists of them in one shape.")
+            dtype, shape = "json", ()
+        if isinstance(choice.fill, str) and dtype not in TEXTS:
+            raise InputError(f"Column {self.column!r} is {dtype}, so `fill` cannot be {choice.fill!r}.")
+        if not choice.type and (doubt := self._doubt(dtype)):
+            warnings.append(f"Column {self.column!r} {doubt}, and is stored as {dtype}. {_CHOOSE}")
+        return TypedColumn(column=self.column, type=dtype, shape=shape, fill=choice.fill, guessed=not choice.type)
+
+    def _level(self, depth: int) -> set[int]:
+        self.sizes += [set() for _ in range(depth + 1 - len(self.sizes))]
+        return self.sizes[depth]
+
+    def _observe_json(self, file: str, values: list[Any], cells: pa.Array) -> None:
+        kinds = json_values.kinds(values)
+        for kind, dtype in ((dict, "json"), (bool, "bool")):
+            if kind in kinds:
+                self.types.setdefault(dtype, file)
+        if str in kinds:
+            strings = cells.filter([type(value) is str for value in values]) if len(kinds) > 1 else cells
+            self.counts["cells"] += 1
+            if len(words := _words(strings)):
+                self.types.setdefault("string", file)
+                self.counts["dates"] += _count(words, _DATE)
+        if bytes in kinds:
+            numbers = cells.filter([type(value) is bytes for value in values]) if len(kinds) > 1 else cells
+            self._observe_words(numbers)
+            for number in map(int, numbers.filter(pc.match_substring_regex(numbers, r"^-?\d{19,20}$")).to_pylist()):
+                self.counts["int64"] -= -(2**63) <= number < 2**64
+                self.counts["unsigned"] += number >= 2**63
+            self.counts["negative"] += int(flags(pc.starts_with(numbers, "-")).sum())
+
+    def _observe_words(self, cells: pa.Array) -> None:
+        count = _count(cells, _SHORT_WHOLE)
+        if count == len(cells):
+            words = cells
+            self.counts.update(words=count, alike=count, numbers=count, whole=count)
+        else:
+            words = _words(cells)
+            alike = _count(words, NUMBER + r"|^-?([\d.]+,\d+|inf|infinity)$")
+            self.counts.update(words=len(words), alike=alike)
+            if alike:
+                self.counts.update({name: _count(words, pattern) for name, pattern in _PATTERNS.items()})
+            if alike < len(words):
+                self.counts.update(bools=_count(words, "^(true|false)$"), dates=_count(words, _DATE))
+        if self.counts["dates"] or _DATE_NAME.search(self.column):
+            self.counts["serials"] += _count(words, _SERIAL)
+
+    def _guess(self) -> str | None:
+        """A column that is mostly numbers is numbers, so that a stray word in it is reported and not kept."""
+        counts = self.counts
+        if not counts["words"]:
+            return None
+        if counts["bools"] == counts["words"]:
+            return "bool"
+        dtype = "int64" if counts["whole"] == counts["numbers"] and counts["whole"] else "float64"
+        if 2 * counts["alike"] <= counts["words"] or counts[dtype]:
+            return "string"
+        return "uint64" if dtype == "int64" and counts["unsigned"] else dtype
+
+    def _joined(self) -> str:
+        if not self.types or self.types.keys() & {*TEXTS, "unstorable"}:
+            return "bytes" if "bytes" in self.types else "string"
+        dtype = functools.reduce(np.promote_types, map(np.dtype, self.types)).name
+        if dtype == "float64" and not any(name.startswith("float") for name in self.types):
+            dtype = "uint64"  # No type holds both that and negative numbers.
+        loses = (dtype == "float64" and self.counts["float64"]) or (dtype == "uint64" and self.counts["negative"])
+        return "string" if loses else dtype
+
+    def _shape(self, length: int | None) -> tuple[int, ...] | None:
+        """None for lists of lists that make no tensor."""
+        is_even = all(len(sizes) == 1 and 0 not in sizes for sizes in self.sizes)
+        shape = tuple(min(sizes, default=0) for sizes in self.sizes)
+        if len(shape) > 1:
+            return (length or shape[0], *shape[1:]) if is_even and self.depths == {len(shape)} else None
+        return (length,) if length else shape if not shape or (is_even and self.is_fixed) else (ANY_LENGTH,)
+
+    def _doubt(self, dtype: str) -> str | None:
+        """What a spreadsheet, or pandas, may have done to the column on the way here."""
+        counts, numeric = self.counts, [name for name in self.types if name not in TEXTS]
+        if counts["serials"] and (2 * counts["dates"] > counts["words"] or counts["serials"] == counts["words"]):
+            return "has numbers that look like a spreadsheet's dates, where 45292 stands for 2024-01-01"
+        if dtype == "string" and numeric and "string" in self.types:
+            return f"has {numeric[0]} values in {self.types[numeric[0]]} and strings in {self.types['string']}"
+        if dtype == "float64" and counts["pointed"] and counts["pointed"] + counts["whole"] == counts["numbers"]:
+            return None if self.sizes else "has only whole numbers, but written like 1200.0"
+        return None
+
+
+def _own_type(kind: pa.DataType, *, is_nested: bool) -> str:
+    if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
+        return np.dtype(kind.to_pandas_dtype()).name
+    if (is_binary(kind) or is_file(kind)) and not is_nested:
+        return "bytes"
+    if _has_bytes(kind) or kind == pa.struct([]):
+        return "unstorable"
+    return "json" if pa.types.is_nested(kind) else "float64" if pa.types.is_decimal(kind) else "string"
+
+
+def _has_bytes(kind: pa.DataType) -> bool:
+    return is_binary(kind) or any(_has_bytes(kind.field(n).type) for n in range(kind.num_fields))
+
+
+def _words(cells: pa.Array) -> pa.Array:
+    words = pc.ascii_lower(pc.utf8_trim_whitespace(cells.drop_null()))
+    return words.filter(pc.invert(pc.is_in(words, pa.array(NO_NUMBER))))
+
+
+def _count(words: pa.Array, pattern: str) -> int:
+    return pc.match_substring_regex(words, pattern).true_count

@@ -1,0 +1,142 @@
+"""Finds the tables in an input, and tells them from the notes that lie beside them."""
+
+import dataclasses
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from beam_jobs import inputs
+from beam_jobs.formats import compression, tables
+from beam_jobs.formats.tables import arrays, fold, format_of
+from beam_jobs.sources import split_names
+from beam_jobs.sources.tables import hugging_face
+from prebatch import storage
+from prebatch.errors import InputError, UsageError
+from prebatch.storage import FileInfo
+
+_EXTENSIONS = re.compile(
+    r"(\.(csv|tsv|txt|jsonl?|ndjson|parquet|arrows?|feather|ipc|np[yz]|gz|bz2|xz|zstd?))+$", re.IGNORECASE
+)
+_SHARD_NUMBER = re.compile(r"(?:^|[-_.])(\d+(?:-of-\d+)?)$")
+_UNNAMED_ARRAY = "data"
+_MAX_CHECKED = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class Part:
+    """One table: a file or, for NumPy, the arrays that are its columns."""
+
+    files: tuple[FileInfo, ...]
+    stem: str  # Its path below the input, without the extension. Keys start with it.
+    root: str  # The folders below this one may give columns.
+    split: str | None = None  # Where the dataset itself names it.
+    arrays: Mapping[str, Sequence[str]] | None = None
+    classes: Mapping[str, list[str]] = dataclasses.field(default_factory=dict)  # By column, from a README.
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files)
+
+    def where(self) -> dict[str, Any]:
+        sizes = {file.url: file.size for file in self.files}
+        return {"url": self.files[0].url, "sizes": sizes, "stem": self.stem, "root": self.root, "arrays": self.arrays}
+
+
+@dataclasses.dataclass
+class Found:
+    parts: list[Part] = dataclasses.field(default_factory=list)
+    notes: list[FileInfo] = dataclasses.field(default_factory=list)  # Files that shape the rows, and hold none.
+    warnings: list[str] = dataclasses.field(default_factory=list)
+
+
+def has_tables(input: str) -> bool:
+    return any(_may_be_table(file.url) for file in inputs.find_files(input, in_shards=False))
+
+
+def find(names: Sequence[str], config: str | None, own_splits: Mapping[str, str]) -> Found:
+    found, roots = Found(), [inputs.root_of(name) for name in names]
+    common = roots[0]
+    while not all(f"{root}/".startswith(common.rstrip("/") + "/") for root in roots) and common:
+        common = storage.parent(common)
+    for input, root in zip(names, roots, strict=True):
+        chosen, files = _files(input, root, config, found)
+        if not files:
+            raise InputError(
+                f"No input found in {storage.absolute(input)}: no CSV, TSV, JSON, Parquet, Arrow or NumPy files."
+            )
+        for path, file in files.items():
+            if not file.size and not compression.by_suffix(path):
+                found.notes.append(file)
+                found.warnings.append(inputs.empty_warning(file))
+            elif format_of(path) not in ("npy", "npz"):
+                stem = _EXTENSIONS.sub("", path)
+                found.parts.append(Part((file,), stem, common, chosen.splits[path], None, chosen.classes))
+        numpy = {path: file for path, file in files.items() if file.size and format_of(path) in ("npy", "npz")}
+        found.parts += _array_parts(numpy, common, {*split_names.WORDS, *map(fold, own_splits)})
+    return found
+
+
+def _may_be_table(url: str) -> bool:
+    name = storage.name(url)
+    is_other = format_of(url) in ("json", "npy", "npz") and _EXTENSIONS.search(name) and not name.startswith("_")
+    return tables.is_table_name(url) or bool(is_other and name not in hugging_face.NOTES)
+
+
+def _files(input: str, root: str, config: str | None, found: Found) -> tuple[hugging_face.Chosen, dict[str, FileInfo]]:
+    """What a file name or a pattern matches is a table. In a folder, only some files are."""
+    named = storage.stat(storage.absolute(input))
+    is_folder = bool(named and named.is_folder)
+    files = {inputs.relative(file.url, root): file for file in inputs.find_files(input, in_shards=not is_folder)}
+    if not is_folder:
+        if config:
+            raise UsageError("`config` chooses from a dataset's folder. Point --input at that, or leave it out.")
+        paths = [path for path in files if named or storage.name(path) not in hugging_face.NOTES]
+        return hugging_face.Chosen(hugging_face.splits_of_shards(paths)), {path: files[path] for path in paths}
+    chosen = hugging_face.choose(root, list(files), list(filter(_may_be_table, files)), config)
+    found.notes += (files[path] for path in chosen.notes)
+    kept = {path: files[path] for path in chosen.splits}
+    if any(inputs.SHARD.fullmatch(storage.name(path)) for path in kept):  # Only these must have all their shards.
+        inputs.find_files(input, lambda file: inputs.relative(file.url, root) in kept)
+    unsure = [path for path, split in chosen.splits.items() if not split and not tables.is_table_name(path)]
+    others = [kept[path].url for path in kept.keys() - unsure if kept[path].size]
+    if unsure and others:
+        # Beside a table, a JSON file or an array is a further part only if it has the same columns.
+        columns = _columns(min(others))
+        alike = [path for path in unsure[:_MAX_CHECKED] if columns and _columns(kept[path].url) == columns]
+        if left_out := [path for path in unsure if path not in alike] * (len(alike) < len(unsure[:_MAX_CHECKED])):
+            found.warnings.append(
+                f"{kept[left_out[0]].url}{f' and {len(left_out) - 1:,} more' * (len(left_out) > 1)}: not read, since "
+                f"the columns are not those of {min(others)}. To choose the files yourself, give a glob."
+            )
+        for path in left_out:
+            del kept[path]
+    return chosen, kept
+
+
+def _columns(url: str) -> set[str] | None:
+    try:
+        return set(map(fold, tables.open_table(url).columns))
+    except InputError:
+        return None
+
+
+def _array_parts(files: Mapping[str, FileInfo], root: str, words: set[str]) -> list[Part]:
+    """`x_train` and `y_train` are the columns `x` and `y` of one table, as are `x-0.npy` and `y-0.npy`."""
+    groups: dict[str, tuple[dict[FileInfo, None], dict[str, list[str]]]] = {}
+    for path, file in files.items():
+        stem = _EXTENSIONS.sub("", path)
+        if format_of(path) == "npz":
+            found = [(stem, name.removesuffix(".npy"), "", [file.url, name]) for name in arrays.members(file.url)]
+        else:
+            name, number, *_ = *_SHARD_NUMBER.split(storage.name(stem)), ""
+            found = [(storage.parent(stem), name, number, [file.url])]
+        for above, name, number, where in found:
+            pieces = re.split(r"([-_. ])", name)
+            splits = [piece for piece in pieces if fold(piece) in words]
+            column = "".join(piece for piece in pieces if piece not in splits).strip("-_. ") or _UNNAMED_ARRAY
+            table = "-".join(filter(None, [*splits, number]))
+            members, columns = groups.setdefault("/".join(filter(None, [above, table])) or "arrays", ({}, {}))
+            members[file] = None
+            if columns.setdefault(column, where) != where:
+                raise InputError(f"{'/'.join(columns[column])} and {'/'.join(where)} are both {column!r}. Rename one.")
+    return [Part(tuple(members), stem, root, None, columns) for stem, (members, columns) in sorted(groups.items())]

@@ -1,0 +1,125 @@
+"""A large file is shared among workers, in little memory, and gives what one reader gives."""
+
+import csv
+import json
+import os
+import tracemalloc
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.feather
+import pyarrow.parquet as pq
+import pytest
+
+from beam_jobs.formats.tables import batch, open_table, reader
+from beam_jobs.sources.tables import shares, survey
+from beam_jobs.sources.tables.table import TableSource
+from prebatch.errors import InputError
+from tests.sources.tables.reading import lines, read, saved
+
+ROWS = [{"text": f'é "{n}"\n{n},x\r\n' * (n % 4), "n": None if n == 250 else n + 0.5} for n in range(300)]
+NAMES = ["t.csv", "t.jsonl", "t.json", "groups.parquet", "one.parquet", "t.feather", "t.arrow", "t.npz", "t.npy"]
+
+
+def write(path):
+    table = pa.Table.from_pylist(ROWS)
+    if path.suffix == ".csv":
+        with path.open("w", newline="", encoding="utf-8") as file:
+            csv.writer(file).writerows(
+                [["text", "n"], [], *(line for row in ROWS for line in (row.values(), ["", ""]))]
+            )
+    elif path.suffix in (".jsonl", ".json"):
+        path.write_text(json.dumps(ROWS, indent=1) if path.suffix == ".json" else lines(*ROWS).replace("\n", "\n\n"))
+    elif path.suffix == ".parquet":
+        pq.write_table(table, path, 17 if path.stem == "groups" else None)
+    elif path.suffix == ".feather":
+        pyarrow.feather.write_feather(table, path, chunksize=70)
+    elif path.suffix == ".arrow":
+        with pa.ipc.new_stream(path, table.schema) as writer:
+            writer.write_table(table, 70)
+    else:
+        array = np.array([(row["text"], row["n"]) for row in ROWS], [("text", "U50"), ("n", "f8")])
+        np.save(path, array) if path.suffix == ".npy" else np.savez(path, text=array["text"], n=array["n"])
+    return path
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_shares_give_the_same_rows_keys_and_messages(tmp_path, monkeypatch, name):
+    whole = read(write(tmp_path / name))
+    monkeypatch.setattr(reader, "BLOCK_BYTES", 300)
+    monkeypatch.setattr(shares, "SHARE_BYTES", (tmp_path / name).stat().st_size // 7)
+    shared = read(tmp_path / name)
+    assert (len(whole.plan.units), len(shared.plan.units) > 3) == (1, True)
+    assert (shared.splits, shared.reasons) == (whole.splits, whole.reasons)
+    assert shared.splits["train"] == [
+        {"key": f"{name.split('.')[0] if name != 't.npy' else 'arrays'}:{n}", **row}
+        for n, row in enumerate(ROWS)
+        if n != 250
+    ]
+    assert shared.reasons[0].startswith(f"row {({'t.csv': 503, 't.jsonl': 501}).get(name, 251)}: column 'n' has no")
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("count", [1, 5])
+def test_a_file_that_shrinks_after_planning(tmp_path, monkeypatch, name, count):
+    path = write(tmp_path / name)
+    monkeypatch.setattr(reader, "BLOCK_BYTES", 300)
+    monkeypatch.setattr(shares, "SHARE_BYTES", path.stat().st_size // count)
+    source = TableSource(features="none")
+    last = source.plan(str(path)).units[-1]
+    for size in (path.read_bytes().rfind(b"\n", 0, -30) + 1, 0):
+        os.truncate(path, size)
+        with pytest.raises(InputError, match="cut short"):
+            list(source.read(last))
+
+
+def test_planning_opens_few_of_many_files(tmp_path, monkeypatch):
+    monkeypatch.setattr(survey, "SAMPLE_BYTES", 100)
+    monkeypatch.setattr(shares, "SHARE_BYTES", 1)
+    saved(
+        tmp_path, {f"train-{n}.csv": "not read\0" if n == 1 else "n\n1\n" for n in range(300)} | {"val.csv": "n\n0.5\n"}
+    )
+    plan = TableSource().plan(str(tmp_path))
+    assert (len(plan.units), plan.units[0].where["columns"]["n"]["type"]) == (301, "float64")
+
+
+@pytest.mark.parametrize("form", ["dictionary", "no schema", "in lists", "prefixes", "arrow"])
+def test_repeated_values_are_decoded_a_few_at_a_time(tmp_path, form):
+    cells = pa.DictionaryArray.from_arrays(np.repeat(np.int32([0, 1]), [40, 1500]), ["short", "x" * 100_000])
+    path = tmp_path / ("t.arrow" if form == "arrow" else "t.parquet")
+    if form == "arrow":
+        pyarrow.feather.write_feather(pa.table({"v": cells}), path)
+    elif form == "prefixes":
+        options = {"use_dictionary": False, "column_encoding": "DELTA_BYTE_ARRAY"}
+        pq.write_table(pa.table({"v": cells[40:].dictionary_decode()}), path, **options)
+    else:
+        cells = pa.ListArray.from_arrays(np.arange(1541), cells) if form == "in lists" else cells
+        pq.write_table(pa.table({"v": cells}), path, store_schema=form == "dictionary")
+    before, count = pa.total_allocated_bytes(), 0
+    for part in open_table(str(path)).batches(["v"]):
+        count += len(part)
+        assert part.columns["v"].nbytes < 5 << 20
+        assert pa.total_allocated_bytes() - before < 140 << 20
+    assert count == (1500 if form == "prefixes" else 1540)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "start", "end"),
+    [
+        ("t.csv", "a,b\n1,", "\n"),
+        ("t.csv", 'a,b\n1,"', '"\n'),
+        ("t.jsonl", '{"a": 1}\n{"a": "', '"}\n'),
+        ("t.json", '[{"a": 1}, {"a": "', '"}]'),
+    ],
+)
+def test_a_row_of_100_mb_is_refused(tmp_path, name, start, end):
+    (tmp_path / name).write_bytes(start.encode() + b"x" * 100_000_000 + end.encode())
+    tracemalloc.start()
+    try:
+        with pytest.raises(InputError, match=r"row 2.*over 64 MB"):
+            read(tmp_path)
+        assert tracemalloc.get_traced_memory()[1] < 4 * batch.MAX_ROW_BYTES
+    finally:
+        tracemalloc.stop()
+        (tmp_path / name).unlink()
