@@ -55,3 +55,14 @@ def numbered(count, start=0):
         "odd": ids % 2 == 1,
         "image": ((ids[:, None] * 7 + np.arange(30)) % 251).astype(np.uint8).reshape(count, 2, 5, 3),
     }
+
+
+def record_batch(spec, rows):
+    """`rows` is a list of dicts, with a value of each column."""
+    arrays = [
+        column.to_arrow(np.array([row[name] for row in rows], column.dtype).reshape(len(rows), *column.shape))
+        if column.is_numeric
+        else pa.array([row[name] for row in rows], column.arrow_type())
+        for name, column in spec.items()
+    ]
+    return pa.record_batch(arrays, arrow_schema(spec))

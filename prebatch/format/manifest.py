@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import numbers
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -9,11 +10,12 @@ from typing import Any
 import xxhash
 
 from prebatch import storage
-from prebatch.errors import CorruptDataError, NoDatasetError, PrebatchError
-from prebatch.format.columns import Spec, spec_from_json, spec_to_json
+from prebatch.errors import CorruptDataError, NoDatasetError, PrebatchError, UsageError
+from prebatch.format.splits import Split as Split
+from prebatch.format.splits import known_fields, typed
 
 FILE_NAME = "manifest.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # The newest that can be read. A manifest has the lowest that can express it.
 ORDER_VERSION = 1
 MAX_BYTES = 256 << 20  # About a million shards, or 250 TB.
 
@@ -33,28 +35,6 @@ class StoredFile:
 
 
 @dataclasses.dataclass(frozen=True)
-class Split:
-    read: int
-    examples: int
-    filtered: dict[str, int]
-    quarantined: int
-    columns: Spec
-    stored_batch: int
-    shards: list[str]
-    index: str
-    training: bool = False
-    whole_image: bool = False  # Images are the whole photo squeezed, with its size in `height` and `width`.
-    labels: dict[str, Any] = dataclasses.field(default_factory=dict)  # Class balance and pseudo-label figures.
-
-    def to_json(self) -> dict[str, Any]:
-        return {**vars(self), "columns": spec_to_json(self.columns)}
-
-    @classmethod
-    def from_json(cls, value: Mapping[str, Any]) -> "Split":
-        return cls(**{**_known_fields(cls, value), "columns": spec_from_json(value["columns"])})
-
-
-@dataclasses.dataclass(frozen=True)
 class Manifest(Mapping[str, Any]):
     """Has attributes for code, and also reads as the mapping that its JSON file holds."""
 
@@ -67,8 +47,16 @@ class Manifest(Mapping[str, Any]):
     artifacts: dict[str, str] = dataclasses.field(default_factory=dict)  # Such as the quarantine list, by path.
     provenance: dict[str, Any] = dataclasses.field(default_factory=dict)
     warnings: list[str] = dataclasses.field(default_factory=list)
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1
     order_version: int = ORDER_VERSION
+    version: int = 1  # One more for each change.
+    history: list[dict[str, Any]] = dataclasses.field(default_factory=list)  # What each change did, with its `version`.
+    earlier: dict[str, str] = dataclasses.field(default_factory=dict)  # The paths of kept manifests, by version.
+
+    def __post_init__(self) -> None:
+        if self.format_version <= FORMAT_VERSION:
+            lowest = 2 if any(split.segments for split in self.splits.values()) else 1
+            object.__setattr__(self, "format_version", lowest)
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -97,12 +85,28 @@ class Manifest(Mapping[str, Any]):
 
 def write(root: str, manifest: Manifest) -> None:
     """Publishes the dataset, atomically."""
+    storage.write(storage.join(root, FILE_NAME), to_bytes(manifest), durable=True)
+
+
+def to_bytes(manifest: Manifest) -> bytes:
     rest = json.dumps(manifest.to_json(), indent=1).encode().removeprefix(b"{\n") + b"\n"
-    storage.write(storage.join(root, FILE_NAME), _first_line(rest) + b"\n" + rest, durable=True)
+    return _first_line(rest) + b"\n" + rest
 
 
-def read(root: str) -> Manifest:
-    return storage.checked(root, lambda: _read(root))
+def read(root: str, version: int | None = None) -> Manifest:
+    """The latest version, or an earlier one."""
+    if isinstance(version, bool) or not isinstance(version, numbers.Integral | None):
+        raise UsageError(f"version must be a whole number, not {version!r}.")
+    latest = storage.checked(root, lambda: _read(root))
+    if version is None or version == latest.version:
+        return latest
+    if path := latest.earlier.get(str(version)):
+        return _parse(storage.join(root, path), read_file(root, latest, path))
+    oldest = min(map(int, latest.earlier), default=latest.version)
+    kept = f"versions {oldest} to {latest.version}" if latest.earlier else f"only version {oldest}"
+    if 1 <= version < latest.version:
+        raise UsageError(f"Version {version} of {root} was removed by `prebatch compact`. It has {kept}.")
+    raise UsageError(f"There is no version {version} of {root}. It has {kept}.")
 
 
 def _read(root: str) -> Manifest:
@@ -115,10 +119,7 @@ def _read(root: str) -> Manifest:
         ) from None
     if len(data) > MAX_BYTES:
         raise CorruptDataError(f"{url} is over the limit of {MAX_BYTES >> 20} MB for a manifest.")
-    try:
-        return _parse(url, data)
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        raise CorruptDataError(f"{url} is damaged or is not a prebatch manifest: {error!r}.") from None
+    return _parse(url, data)
 
 
 def read_file(root: str, manifest: Manifest, path: str) -> bytes:
@@ -141,6 +142,13 @@ def _first_line(rest: bytes) -> bytes:
 
 
 def _parse(url: str, data: bytes) -> Manifest:
+    try:
+        return _from_json(url, _intact_json(url, data))
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError, SyntaxError) as error:
+        raise CorruptDataError(f"{url} is damaged or is not a prebatch manifest: {error!r}.") from None
+
+
+def _intact_json(url: str, data: bytes) -> dict[str, Any]:
     value = json.loads(data)
     first, _, rest = data.partition(b"\n")
     intact = first == _first_line(rest)
@@ -152,22 +160,28 @@ def _parse(url: str, data: bytes) -> Manifest:
             )
     if not intact:
         raise CorruptDataError(f"{url} is damaged or was edited: its checksum does not match.")
+    return value
+
+
+def _from_json(url: str, value: dict[str, Any]) -> Manifest:
     manifest = Manifest(
         **{
-            **_known_fields(Manifest, value),
+            **known_fields(Manifest, value),
             "splits": {name: Split.from_json(split) for name, split in value["splits"].items()},
             "files": {path: StoredFile(file["size"], file["checksum"]) for path, file in value["files"].items()},
         }
     )
-    for path in manifest.files:
+    for path, file in manifest.files.items():
         if not _SAFE_PATH.fullmatch(path):
             raise CorruptDataError(f"{url} names {path!r}, which is not inside the dataset's data folder.")
+        if not 0 <= typed(file.size, int) < 1 << 62:
+            raise ValueError(f"{path} has the size {file.size}")
+        typed(file.checksum, str)
     for name, split in manifest.splits.items():
-        if unlisted := {split.index, *split.shards} - manifest.files.keys():
+        if unlisted := set(split.paths()) - manifest.files.keys():
             raise CorruptDataError(f"{url}: split {name} uses {min(unlisted)!r}, which is not a listed file.")
+    typed(manifest.version, int)
+    for version, path in manifest.earlier.items():
+        if not 1 <= int(version) < manifest.version or path not in manifest.files:
+            raise ValueError(f"version {version} is not an earlier one with a listed file")
     return manifest
-
-
-def _known_fields(cls: type, value: Mapping[str, Any]) -> dict[str, Any]:
-    """Later writers may add keys without raising the format version."""
-    return {field.name: value[field.name] for field in dataclasses.fields(cls) if field.name in value}

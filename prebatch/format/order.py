@@ -37,7 +37,7 @@ class Window(NamedTuple):
     """Some consecutive rows of one host's stream. They need not be whole steps."""
 
     rows: np.ndarray  # Positions in the stored split; -1 is padding.
-    epoch: int
+    epoch: int | np.ndarray  # Or one for each row.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +48,7 @@ class Lanes:
     stored_batch: int
     host_index: int = 0
     host_count: int = 1
+    run: int = RUN  # Order 1 has no other.
 
     @property
     def host_rows(self) -> int:
@@ -65,7 +66,7 @@ class Lanes:
 
     @property
     def window_steps(self) -> int:
-        return -(-RUN * self.stored_batch * self.lanes // self.batch_size)
+        return -(-self.run * self.stored_batch * self.lanes // self.batch_size)
 
     def host_lane_edges(self) -> np.ndarray:
         """The edges, within the global batch, of the lanes that overlap this host's slice."""
@@ -129,10 +130,10 @@ def eval_steps(total: int, batch_size: int) -> int:
     return -(-total // batch_size)
 
 
-def eval_windows(total: int, layout: Lanes) -> Iterator[Window]:
+def eval_windows(total: int, layout: Lanes, start_step: int = 0) -> Iterator[Window]:
     """This host's slice of every global batch in stored order, padded to a whole last step."""
     steps = eval_steps(total, layout.batch_size)
-    for first in range(0, steps, layout.window_steps):
+    for first in range(start_step, steps, layout.window_steps):
         starts = np.arange(first, min(first + layout.window_steps, steps)) * layout.batch_size
         rows = (starts[:, None] + np.arange(*layout.host_slice)).ravel()
         yield Window(np.where(rows < total, rows, -1), 0)

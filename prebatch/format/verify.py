@@ -31,8 +31,9 @@ def verify(root: str, manifest: Manifest, on_checked: Callable[[int], object] | 
     if faults:
         more = f"; and {len(faults) - _FILES_NAMED} more" if len(faults) > _FILES_NAMED else ""
         raise CorruptDataError(f"{'; '.join(faults[:_FILES_NAMED])}{more}. Copy again, or rebuild.")
-    for name in manifest.splits:
-        Index(root, manifest, name)
+    segments = {repr(each): each for split in manifest.splits.values() for each in split.all_segments()}
+    for segment in segments.values():
+        Index.read(root, manifest, [segment], segment.all_columns)
 
 
 def _check_file(url: str, expected: StoredFile) -> None:

@@ -11,17 +11,12 @@ from prebatch.errors import UsageError, unknown
 from prebatch.format import codecs, order
 from prebatch.format import manifest as manifests
 from prebatch.format.columns import DEFAULT_ROLES, Spec
-from prebatch.format.index import Index
 from prebatch.format.manifest import Manifest
 from prebatch.format.verify import verify
-from prebatch.reader import batching, hosts
+from prebatch.reader import batching, hosts, splits
 from prebatch.reader.batching import Batch
-from prebatch.reader.cache import DiskCache
 from prebatch.reader.loops import Loop, Tally
-from prebatch.reader.mapped import Checked, MappedSupply
 from prebatch.reader.options import CONNECTIONS, READ_AHEAD_BYTES, Options
-from prebatch.reader.streamed import StreamedSupply
-from prebatch.reader.supply import Supply
 from prebatch.storage.session import Session
 
 if TYPE_CHECKING:
@@ -62,13 +57,8 @@ class Dataset:
         self.manifest = manifest
         self.split = split
         self._split = manifest.splits[split]
-        self._options = options = options or Options.of()
-        with _requests(options):
-            self._index = Index(root, manifest, split)
-        self._checked = Checked(self._index)
-        self._cache = None
-        if options.cache_dir and not storage.is_local(root):
-            self._cache = DiskCache(options.cache_dir, options.cache_bytes, manifest)
+        self._options = options or Options.of()
+        self._reader = splits.SplitReader(root, manifest, split, self._options)
         self._latest = Tally()
 
     def __len__(self) -> int:
@@ -115,7 +105,9 @@ class Dataset:
         """This host's slice of endless shuffled global batches. Resume with `start_step`, on any host count."""
         layout = hosts.layout_for(batch_size, self._split.stored_batch, host_index, host_count)
         request = batching.Request(self._columns(columns), hosts.batch_shape(layout, devices), training=True)
-        windows = functools.partial(order.train_windows, self._index.rows, layout, hosts.whole_number("seed", seed))
+        windows = functools.partial(
+            order.train_windows, self._reader.index.rows, layout, hosts.whole_number("seed", seed)
+        )
         tally = Tally(step=hosts.whole_number("start_step", start_step, 0))
         hosts.warn_of_shared_lanes(layout)
         return self._loop(windows, request, tally, steps=None)
@@ -212,17 +204,10 @@ class Dataset:
         steps: int | None,
     ) -> Loop[Batch]:
         def open_at(step: int) -> Generator[Batch]:
-            return batching.batches(
-                self._index, self._supply(tally), windows(step), request, self._options.decode_threads
-            )
+            return splits.batches([self._reader], windows(step), request, tally.traffic)
 
         self._latest = tally
         return Loop(open_at, tally, steps)
-
-    def _supply(self, tally: Tally) -> Supply:
-        if storage.is_local(self.root):
-            return MappedSupply(self._index, self._checked)
-        return StreamedSupply(self._index, self._options, self._cache, tally.traffic)
 
 
 @contextlib.contextmanager

@@ -1,84 +1,171 @@
-"""Copies scattered rows of stored batches into fresh arrays: the one copy that an example costs."""
+"""Copies scattered rows of stored batches into arrays: the one copy that an example costs."""
 
-from collections.abc import Callable, Iterator, Sequence
+import contextlib
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from prebatch.errors import CorruptDataError
+from prebatch.errors import CorruptDataError, UsageError
 from prebatch.format import codecs
 from prebatch.format.columns import BYTES, STRING, Column
-from prebatch.format.index import SLACK, Index, distinct
+from prebatch.format.index import MAX_STORED_BATCH_BYTES, Index, stored_width
+from prebatch.native import gather as kernels
+from prebatch.reader.rows import Rows
 from prebatch.threads import Workers
 
+Batch = dict[str, np.ndarray]
+
+LENGTH_SUFFIX = "_length"
+
 _SMALL_ROW_BYTES = 16 << 10  # Smaller rows are mostly Python's work, for which threads would only queue.
-_NARROW_BYTES = 256  # Columns up to this wide are copied for many steps in one call.
 _EXPANSION = 10  # A guess at decoded bytes to a stored one, for rows of no fixed size.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Form:
+    """How columns are delivered."""
+
+    pad: Mapping[str, int] = dataclasses.field(default_factory=dict)  # Lists, as [rows, length] and NAME_length.
+    truncate: bool = False  # Whether a longer list is cut, or refused.
+    undecoded: tuple[str, ...] = ()  # Columns with a codec of fixed width, as uint8 [rows, bytes].
+    allocate: Callable[[int], Any] | None = None  # Gives a writable buffer of that many bytes, for an array.
 
 
 class Decoders(Workers):
     """Threads that start only when a column has a codec."""
 
-    def __init__(self, count: int) -> None:
-        super().__init__(count)
-        self._count = count
-
     def run(self, work: Callable[[range], None], rows: int, row_bytes: int) -> None:
         """Calls `work` on parts of `range(rows)`."""
-        if self._count == 1 or row_bytes < _SMALL_ROW_BYTES:
+        if self._count == 1 or rows < 2 or row_bytes < _SMALL_ROW_BYTES:
             work(range(rows))
         else:
             parts = min(2 * self._count, rows)
-            list(self.map(work, (range(rows * part // parts, rows * (part + 1) // parts) for part in range(parts))))
+            self.map(work, (range(rows * part // parts, rows * (part + 1) // parts) for part in range(parts)))
 
 
-class Rows:
-    """Some rows of a split, and the stored batches that hold them."""
+@dataclasses.dataclass(frozen=True)
+class Cells:
+    """One column of some rows, in memory."""
 
-    def __init__(self, index: Index, rows: np.ndarray) -> None:
-        owners = index.locate(rows)
-        self.stored_batches, self._source = distinct(owners)
-        self._index = index
-        self._within = rows - index.first_row[owners]
-        self._starts = index.buffers[self.stored_batches].take(self._source, axis=0)
+    index: Index
+    name: str
+    rows: Rows
+    buffers: Sequence[memoryview]  # For each of `rows.stored_batches`.
+    starts: np.ndarray  # Where in each the column lies, as in `Index.starts`.
+    column: Column
 
-    def gather(self, name: str, buffers: Sequence[pa.Buffer], decoders: Decoders, size: int) -> Iterator[np.ndarray]:
-        """One column, `size` rows at a time. `buffers` hold `stored_batches`, each with `SLACK` bytes after it."""
-        column, slot = self._index.spec[name], self._index.slots[name]
-        starts = range(0, len(self._source), size)
+    @classmethod
+    def of(cls, index: Index, name: str, rows: Rows, buffers: Sequence[memoryview]) -> "Cells":
+        starts = index.starts[name][rows.stored_batches].astype(np.int64)
+        return cls(index, name, rows, buffers, starts, index.spec[name])
+
+    def numpy(self, form: Form, decoders: Decoders) -> Batch:
+        """The column and, if it is padded, its lengths."""
+        if self.name not in self.index.ways:
+            return self._numpy(form, decoders)
+        columns, way_of = self.index.ways[self.name]
+        ways, result = way_of[self.rows.stored_batches][self.rows.source], Batch()
+        for way in np.unique(ways).tolist():
+            places = np.flatnonzero(ways == way)
+            rows = self.rows[places]
+            count = len(rows.stored_batches)
+            alike = Cells(self.index, self.name, rows, self.buffers[:count], self.starts[:count], columns[way])
+            scatter(alike._numpy(form, decoders), places, result, len(self.rows), form)
+        return result
+
+    def arrow(self) -> pa.Array:
+        """The values as they are stored, of the column's `arrow_type`."""
+        column, count, form = self.column, len(self.rows), Form()
         if column.is_fixed_width:
-            width = column.row_bytes
-            views = self._views(buffers, slot, width, width)
-            if width <= _NARROW_BYTES:
-                whole = _copy(views, width)
-                parts = (whole[start : start + size] for start in starts)
-            else:
-                parts = (_copy(views.slice(start, size), width) for start in starts)
-            yield from (part.view(column.dtype).reshape(len(part), *column.shape) for part in parts)
-            return
-        item = 1 if column.codec or column.dtype in (STRING, BYTES) else np.dtype(column.dtype).itemsize
-        bounds = _copy(self._views(buffers, slot, 4, 8), 8).view("<i4") * item + self._starts[:, slot + 1, None]
-        sources = [memoryview(buffer).cast("B") for buffer in buffers]
-        for start in starts:
-            places = zip(
-                self._source[start : start + size].tolist(), bounds[start : start + size].tolist(), strict=True
-            )
-            values = [sources[i][a:b] for i, (a, b) in places]
-            yield self._decode(name, values, start, decoders) if column.codec else _objects(column, values)
+            return _fixed_to_arrow(column, self._fixed(form))
+        if stored_width(column) is not None:
+            return pa.Array.from_buffers(column.arrow_type(), count, [None, pa.py_buffer(self._fixed(form))])
+        ends, values = self._packed(self._spans())
+        if len(values) > MAX_STORED_BATCH_BYTES:
+            raise UsageError(f"{count:,} rows of {self.name!r} are over 2 GB. Ask for fewer rows at a time.")
+        buffers = [None, pa.py_buffer((ends // _item_bytes(column)).astype(np.int32))]
+        if column.codec or column.dtype in (STRING, BYTES):
+            array = pa.Array.from_buffers(column.arrow_type(), count, [*buffers, pa.py_buffer(values)])
+            with self._damage():
+                array.validate(full=True)
+            return array
+        kind = column.arrow_type()
+        items = pa.Array.from_buffers(kind.value_type, len(values) // _item_bytes(column), [None, pa.py_buffer(values)])
+        return pa.Array.from_buffers(kind, count, buffers, children=[items])
 
-    def _decode(self, name: str, frames: list[memoryview], first: int, decoders: Decoders) -> np.ndarray:
-        column = self._index.spec[name]
+    def _numpy(self, form: Form, decoders: Decoders) -> Batch:
+        column, name = self.column, self.name
+        if column.is_fixed_width:
+            return {name: self._fixed(form).view(column.dtype).reshape(len(self.rows), *column.shape)}
+        if name in form.undecoded and stored_width(column) is not None:
+            return {name: self._fixed(form)}
+        spans = self._spans()
+        if column.codec and name not in form.pad:
+            return {name: self._decoded(spans.views(), form, decoders)}
+        if column.codec:
+            lists = [row.view(np.uint8) for row in self._decoded(spans.views(), form, decoders)]
+            sizes = np.fromiter(map(len, lists), np.int64, len(lists))
+            spans = kernels.Spans(lists, np.arange(len(lists), dtype=np.int32), np.zeros_like(sizes), sizes)
+        if name in form.pad:
+            return self._padded(spans, form)
+        if column.dtype in (STRING, BYTES):
+            with self._damage():
+                return {name: kernels.objects(spans, column.dtype == STRING)}
+        ends, packed = self._packed(spans)
+        values, edges = packed.view(column.dtype), (ends // _item_bytes(column)).tolist()
+        return {name: np.fromiter((values[a:b] for a, b in itertools.pairwise(edges)), object, len(self.rows))}
+
+    def _fixed(self, form: Form) -> np.ndarray:
+        out = empty((len(self.rows), stored_width(self.column) or 0), "uint8", form)
+        kernels.copy_rows(self.buffers, self.starts[:, 0].copy(), self.rows.source, self.rows.within, out)
+        return out
+
+    def _spans(self) -> kernels.Spans:
+        rows, width = self.rows, stored_width(self.column)
+        if width is not None:
+            begin = self.starts[rows.source, 0] + rows.within.astype(np.int64) * width
+            return kernels.Spans(self.buffers, rows.source, begin, np.full(len(rows), width))
+        with self._damage():
+            return kernels.spans(self.buffers, self.starts, rows.source, rows.within, _item_bytes(self.column))
+
+    def _packed(self, spans: kernels.Spans) -> tuple[np.ndarray, np.ndarray]:
+        ends = np.concatenate([[0], np.cumsum(spans.size)])
+        values = np.empty(ends[-1], np.uint8)
+        kernels.copy_spans(spans, ends[:-1], values)
+        return ends, values
+
+    def _padded(self, spans: kernels.Spans, form: Form) -> Batch:
+        name, length, item = self.name, form.pad[self.name], np.dtype(self.column.dtype).itemsize
+        if not form.truncate and spans.size.max(initial=0) > length * item:
+            row = int(np.argmax(spans.size > length * item))
+            raise UsageError(
+                f"{name!r} of row {self.rows.numbers[row]} has {spans.size[row] // item:,} values, more than the "
+                f"{length:,} that it is padded to. Pad it to a greater length, or pass truncate=True."
+            )
+        sizes = np.minimum(spans.size, length * item)
+        out = empty((len(self.rows), length), self.column.dtype, form)
+        out.fill(0)
+        places = np.arange(len(self.rows)) * (length * item)
+        kernels.copy_spans(spans._replace(size=sizes), places, out.reshape(-1).view(np.uint8))
+        return {name: out, name + LENGTH_SUFFIX: (sizes // item).astype(np.int32)}
+
+    def _decoded(self, frames: list[memoryview], form: Form, decoders: Decoders) -> np.ndarray:
+        column = self.column
         if column.is_numeric:
             row_bytes = column.row_bytes
-            rows = codecs.empty((len(frames), *column.shape), column.dtype)
+            rows = empty((len(frames), *column.shape), column.dtype, form)
             decode_into = codecs.row_decoder(column)
 
             def fill(row: int) -> None:
                 decode_into(frames[row], rows[row, ...])
 
         else:
-            row_bytes = _EXPANSION * sum(map(len, frames)) // len(frames)
+            row_bytes = _EXPANSION * sum(map(len, frames)) // max(len(frames), 1)
             rows = np.empty(len(frames), object)
             decode, convert = codecs.value_decoder(column), _converter(column)
 
@@ -90,36 +177,42 @@ class Rows:
                 try:
                     fill(row)
                 except ValueError as error:
-                    raise self._undecodable(name, first + row, error) from None
+                    raise CorruptDataError(
+                        f"{self._urls(self.rows.source[row : row + 1])} is damaged: {self.name!r} of row "
+                        f"{self.rows.numbers[row]} does not decode as {column}: {error}. Rebuild the dataset."
+                    ) from None
 
         decoders.run(fill_all, len(frames), row_bytes)
         return rows
 
-    def _undecodable(self, name: str, row: int, error: ValueError) -> CorruptDataError:
-        index, owner = self._index, self.stored_batches[self._source[row]]
-        position = index.first_row[owner] + self._within[row]
-        return CorruptDataError(
-            f"{index.urls[index.shard[owner]]} is damaged: {name!r} of row {position} "
-            f"does not decode as {index.spec[name]}: {error}. Rebuild the dataset."
-        )
+    @contextlib.contextmanager
+    def _damage(self) -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:
+            raise CorruptDataError(
+                f"{self._urls(self.rows.source)} is damaged: {self.name!r} cannot be read: {error}. "
+                "Rebuild the dataset."
+            ) from None
 
-    def _views(self, buffers: Sequence[pa.Buffer], slot: int, stride: int, width: int) -> pa.Array:
-        """Points at `width` bytes of each row."""
-        views = np.zeros((len(self._source), 4), np.int32)
-        views[:, 0] = max(width, SLACK)  # A view of 12 bytes or fewer would hold its value inline.
-        views[:, 2] = self._source
-        views[:, 3] = self._starts[:, slot] + self._within * stride
-        return pa.Array.from_buffers(pa.binary_view(), len(views), [None, pa.py_buffer(views), *buffers])
+    def _urls(self, sources: np.ndarray) -> str:
+        blocks = self.index.blocks[self.name][self.rows.stored_batches[sources]]
+        urls = list(dict.fromkeys(map(self.index.url, blocks.tolist())))
+        return " or ".join(urls[:3]) + (" or a file beside them" if len(urls) > 3 else "")
 
 
-def _copy(views: pa.Array, width: int) -> np.ndarray:
-    """What the views point at, as uint8 [rows, width].
+def empty(shape: tuple[int, ...], dtype: Any, form: Form) -> np.ndarray:
+    if form.allocate is None or np.dtype(dtype).hasobject or not math.prod(shape):
+        return np.empty(shape, dtype)
+    return np.ndarray(shape, dtype, form.allocate(math.prod(shape) * np.dtype(dtype).itemsize))
 
-    Arrow's cast from binary views is a gather from many buffers in one call. It holds no GIL, so a busy
-    training thread cannot stall it row by row, and its allocator reuses the pages of dropped batches.
-    """
-    packed = np.ndarray((len(views), max(width, SLACK)), np.uint8, views.cast(pa.large_binary()).buffers()[2])
-    return packed if width >= SLACK else packed[:, :width].copy()
+
+def scatter(part: Batch, places: np.ndarray | slice, whole: Batch, count: int, form: Form) -> None:
+    """Puts some rows in their places in a batch of `count`, whose arrays it makes when they are first needed."""
+    for name, values in part.items():
+        if name not in whole:
+            whole[name] = empty((count, *values.shape[1:]), values.dtype, form)
+        whole[name][places] = values
 
 
 def blank(column: Column, count: int) -> np.ndarray:
@@ -128,11 +221,34 @@ def blank(column: Column, count: int) -> np.ndarray:
         return np.zeros((count, *column.shape), column.dtype)
     if column.codec == codecs.ORIGINAL:
         return np.fromiter((np.zeros((1, 1, 3), np.uint8) for _ in range(count)), object, count)
-    return _objects(column, [memoryview(b"")] * count)
+    return np.fromiter(map(_converter(column), [b""] * count), object, count)
 
 
-def _objects(column: Column, values: list[memoryview]) -> np.ndarray:
-    return np.fromiter(map(_converter(column), values), object, len(values))
+def blanks(name: str, column: Column, count: int, form: Form) -> Batch:
+    """The same, in the form in which the column is delivered."""
+    if name in form.pad:
+        return {name: np.zeros((count, form.pad[name]), column.dtype), name + LENGTH_SUFFIX: np.zeros(count, np.int32)}
+    if name in form.undecoded and column.codec and (width := stored_width(column)):
+        return {name: np.zeros((count, width), np.uint8)}
+    return {name: blank(column, count)}
+
+
+def _fixed_to_arrow(column: Column, rows: np.ndarray) -> pa.Array:
+    """As `Column.to_arrow`, from bytes. That one has Arrow import pandas."""
+    kind = column.arrow_type()
+    stored = kind.storage_type if isinstance(kind, pa.BaseExtensionType) else kind
+    flat = [None, pa.py_buffer(rows)]
+    if column.shape:
+        items = pa.Array.from_buffers(stored.value_type, len(rows) * stored.list_size, flat)
+        values = pa.Array.from_buffers(stored, len(rows), [None], children=[items])
+    else:
+        values = pa.Array.from_buffers(stored, len(rows), flat)
+    return values if stored is kind else pa.ExtensionArray.from_storage(kind, values)
+
+
+def _item_bytes(column: Column) -> int:
+    """What the stored offsets of a column of varying width count."""
+    return 1 if column.codec or column.dtype in (STRING, BYTES) else np.dtype(column.dtype).itemsize
 
 
 def _converter(column: Column) -> Callable[[Any], Any]:

@@ -6,76 +6,66 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from prebatch.format.index import Index, distinct
-from prebatch.format.order import Window
+from prebatch.reader.rows import Rows
 from prebatch.reader.supply import Supply
 
-_STORED_BATCHES_AHEAD = 256  # Of small ones: enough to keep every connection busy.
+_BLOCKS_AHEAD = 256  # Of small ones: enough to keep every connection busy.
 
 
 @dataclasses.dataclass(frozen=True)
-class Steps:
-    """The rows of a whole number of steps."""
+class Part:
+    """The rows of a whole number of steps, or a piece of them."""
 
-    rows: np.ndarray
+    numbers: np.ndarray  # Of all the steps, with any padding, which comes last.
     epochs: np.ndarray
-    stored_batches: np.ndarray  # Those that hold the rows, in order of first use.
+    rows: Rows  # Those that this part reads.
+    blocks: np.ndarray
     stored_bytes: int
+    places: np.ndarray | None = None  # For a piece: where in `numbers` its rows are.
 
 
 class Lookahead:
-    """Gives out windows, and tells the supply of later ones as they come into reach."""
+    """Gives out parts, and tells the supply of later ones as they come into reach."""
 
-    def __init__(self, index: Index, supply: Supply, windows: Iterator[Window], step_rows: int) -> None:
+    def __init__(self, supply: Supply, parts: Iterator[Part]) -> None:
         self._supply = supply
-        self._parts = _whole_steps(index, windows, step_rows)
-        self._told: collections.deque[Steps] = collections.deque()  # The current window first.
-        self._untold = next(self._parts, None)
+        self._parts = parts
+        self._told: collections.deque[Part] = collections.deque()  # The current one first.
+        self._untold: Part | None = None
         self._is_news = False
 
-    def __iter__(self) -> Iterator[Steps]:
+    def __iter__(self) -> Iterator[Part]:
         while self._told or self._take():
             yield self._told[0]
             self._told.popleft()
             self._is_news = True
 
-    def reach(self, rows_left: int, epoch: int) -> None:
-        """Call before each read, with what is left of the current window and the epoch that the caller is in."""
-        while self._untold and self._is_due(self._untold, rows_left, epoch):
+    def reach(self, rows_left: int, epoch: int, only_current: bool = False) -> None:
+        """Call before each read, with what is left of the current part and the epoch that the caller is in."""
+        while not only_current and (part := self._next()) and self._is_due(part, rows_left, epoch):
             self._take()
         if self._is_news:
-            self._supply.expect(np.concatenate([part.stored_batches for part in self._told]))
+            self._supply.expect(np.concatenate([part.blocks for part in self._told]))
             self._is_news = False
 
-    def _is_due(self, part: Steps, rows_left: int, epoch: int) -> bool:
+    def _is_due(self, part: Part, rows_left: int, epoch: int) -> bool:
         budget, (current, *ahead) = self._supply.ahead_bytes, self._told
         if ahead and (
             sum(told.stored_bytes for told in ahead) + part.stored_bytes > budget
-            or sum(len(told.stored_batches) for told in ahead) >= _STORED_BATCHES_AHEAD
+            or sum(len(told.blocks) for told in ahead) >= _BLOCKS_AHEAD
         ):
             return False
-        if not budget or part.epochs[-1] == epoch:
+        if not budget or part.epochs[-1] == epoch or part.places is not None:
             return True
         # A loop often ends with an epoch, and downloads for the next one are then wasted. So start on it late.
-        return not ahead and rows_left < 3 * min(len(part.rows), len(current.rows)) // 4
+        return not ahead and rows_left < 3 * min(len(part.numbers), len(current.numbers)) // 4
+
+    def _next(self) -> Part | None:
+        self._untold = self._untold or next(self._parts, None)
+        return self._untold
 
     def _take(self) -> bool:
-        if self._untold is None:
-            return False
-        self._told.append(self._untold)
-        self._untold = next(self._parts, None)
-        self._is_news = True
-        return True
-
-
-def _whole_steps(index: Index, windows: Iterator[Window], step_rows: int) -> Iterator[Steps]:
-    """Recuts windows at step boundaries: an epoch can end in the middle of a batch."""
-    rows, epochs = np.empty(0, np.int64), np.empty(0, np.int32)
-    for window in windows:
-        rows = np.concatenate([rows, window.rows])
-        epochs = np.concatenate([epochs, np.full(len(window.rows), window.epoch, np.int32)])
-        if cut := len(rows) - len(rows) % step_rows:
-            needed, _ = distinct(index.locate(rows[:cut]))
-            needed = needed[needed >= 0]
-            yield Steps(rows[:cut], epochs[:cut], needed, int(index.length[needed].sum()))
-            rows, epochs = rows[cut:], epochs[cut:]
+        if part := self._next():
+            self._told.append(part)
+            self._untold, self._is_news = None, True
+        return part is not None

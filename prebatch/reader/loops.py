@@ -2,11 +2,15 @@
 
 import contextlib
 import dataclasses
+import os
+import threading
 import time
 import weakref
 from collections.abc import Callable, Generator
 from typing import Any, Generic, Self, TypeVar
 
+from prebatch import threads
+from prebatch.errors import UsageError
 from prebatch.storage.session import Traffic
 
 T = TypeVar("T")
@@ -21,6 +25,8 @@ class Tally:
     waiting_seconds: float = 0.0
     working_seconds: float = 0.0
     traffic: Traffic = dataclasses.field(default_factory=Traffic)
+    passes: int = 0
+    thread: int = 0  # The one that began the latest pass.
 
     def stats(self) -> dict[str, Any]:
         total = self.waiting_seconds + self.working_seconds
@@ -38,13 +44,14 @@ class Loop(Generic[T]):
     """Batches for a `for` loop or for `next`. Reading starts with the first batch and ends with the loop.
 
     A second pass over `eval` starts again. A second pass over `train` goes on from the next step, so that
-    nothing is repeated by accident.
+    nothing is repeated by accident. Threads may share a loop through `next`, which gives each batch to one of them.
     """
 
     def __init__(self, open_at: Callable[[int], Generator[T]], tally: Tally, steps: int | None = None) -> None:
         self._open_at = open_at
         self.tally = tally
         self._cursor: Generator[T] | None = None
+        self._turns: dict[int, threading.RLock] = {}  # By process, since a fork may copy one that is held.
         # Weak, so that leaving a `for` loop ends its pass at once.
         self._passes = weakref.WeakSet[Generator[T]]()
         self.steps = steps  # None for training, which never ends.
@@ -61,15 +68,16 @@ class Loop(Generic[T]):
         return batches
 
     def __next__(self) -> T:
-        if self._cursor is None:
-            self._cursor = self.__iter__()
-        try:
-            return next(self._cursor)
-        except StopIteration:
-            raise
-        except BaseException:
-            self._cursor = None  # Otherwise the next call would look like the end of the data.
-            raise
+        with self._turns.get(pid := os.getpid()) or self._turns.setdefault(pid, threading.RLock()):
+            if (cursor := self._cursor) is None:
+                cursor = self._cursor = self.__iter__()
+            try:
+                return next(cursor)
+            except StopIteration:
+                raise
+            except BaseException:
+                self._cursor = None  # Otherwise the next call would look like the end of the data.
+                raise
 
     def __len__(self) -> int:
         if self.steps is None:
@@ -97,7 +105,9 @@ class Loop(Generic[T]):
 
 
 def _tallied(open_at: Callable[[int], Generator[T]], start: int, tally: Tally) -> Generator[T]:
-    asked = time.perf_counter()
+    asked, pid, thread = time.perf_counter(), os.getpid(), threading.current_thread()
+    tally.passes = own = tally.passes + 1
+    tally.thread = id(thread)
     with contextlib.closing(open_at(start)) as batches:
         for step, batch in enumerate(batches, start + 1):
             given = time.perf_counter()
@@ -107,3 +117,9 @@ def _tallied(open_at: Callable[[int], Generator[T]], start: int, tally: Tally) -
             yield batch
             asked = time.perf_counter()
             tally.working_seconds += asked - given
+            threads.refuse_fork(pid)
+            if tally.passes != own and tally.thread != id(thread):
+                raise UsageError(
+                    "Another thread began a pass over this loop, so both would get the same rows. Let the threads "
+                    "share it by calling next(loop), or give each a loop of its own."
+                )

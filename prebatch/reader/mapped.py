@@ -1,12 +1,16 @@
-"""Supplies stored batches from local shards, memory-mapped."""
+"""Supplies blocks from local files, memory-mapped."""
 
+import collections
+import contextlib
 import ctypes
 import functools
+import itertools
 import mmap
 import os
 import sys
-import threading
+import weakref
 from concurrent.futures import Future
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -16,111 +20,140 @@ from prebatch.format.index import SLACK, Index
 from prebatch.reader import supply
 from prebatch.threads import Workers, cores
 
-_MAX_MAPPED = 16_384  # Linux allows a process 65,530 mappings.
+_MAX_MAPPED = 16_384  # By all loops together: Linux allows a process 65,530 mappings.
 _CACHEABLE_SHARE = 0.5  # Of the machine's memory.
 _CORES = cores()
 _HUGE_PAGES, _POPULATE_READ = 14, 22  # Linux's numbers for madvise.
 _ADVICE_BYTES = 1 << 20  # The kernel reads ahead little more than this for one call.
 
 
-class Checked:
-    """Which stored batches have passed their checksum. It outlives a loop, so later loops skip the work."""
+class _Mapping(NamedTuple):
+    data: memoryview
+    address: int
+    stamp: int  # Differs for a file that was replaced or written to.
 
-    def __init__(self, index: Index) -> None:
-        self.passed = np.zeros(len(index), bool)
-        self.versions: dict[int, tuple[int, int]] = {}  # By shard: the inode and time for which that holds.
+
+# By owner and file, the oldest first. Each use is one call, which the GIL makes atomic: a lock could be held at a fork.
+_mapped: collections.OrderedDict[tuple[int, int], _Mapping] = collections.OrderedDict()
+_owners = itertools.count()
+
+
+class Files:
+    """Maps a split's files as they are needed. Any thread may call it.
+
+    `passed` has, for each block, the stamp of the file in which it passed its checksum. It outlives a loop, so that
+    later loops skip the work, while a loop that is still on a replaced file cannot vouch for the new one.
+    """
+
+    def __init__(self, index: Index, passed: np.ndarray) -> None:
+        self._index, self.passed = index, passed
+        self._owner = next(_owners)
+        self._files: set[int] = set()
+        weakref.finalize(self, _unmap, self._owner, self._files)
+        # A split that the page cache cannot keep has to be read from disk in every epoch.
+        self.stays_cached = index.length.sum() < _CACHEABLE_SHARE * os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+
+    def get(self, blocks: np.ndarray) -> list[memoryview]:
+        index, owner = self._index, self._owner
+        files = [_mapped.get((owner, file)) or self._map(file) for file in index.shard[blocks].tolist()]
+        starts = index.offset[blocks]
+        ends = starts + index.length[blocks] + SLACK
+        buffers = [file.data[a:b] for file, a, b in zip(files, starts.tolist(), ends.tolist(), strict=True)]
+        stamps = [file.stamp for file in files]
+        if self.passed[blocks].tolist() != stamps:
+            for block, data, stamp in zip(blocks.tolist(), buffers, stamps, strict=True):
+                if self.passed[block] != stamp:
+                    supply.check(index, block, data)
+                    self.passed[block] = stamp
+        return buffers
+
+    def get_current(self, blocks: np.ndarray) -> list[memoryview]:
+        """Also notices a file that changed since it was mapped."""
+        for file in set(self._index.shard[blocks].tolist()):
+            with contextlib.suppress(FileNotFoundError):  # What is mapped stays good.
+                mapping = _mapped.get((self._owner, file))
+                if mapping and mapping.stamp != _stamp(os.stat(self._index.urls[file])):
+                    _mapped.pop((self._owner, file), None)
+        return self.get(blocks)
+
+    def populate(self, block: int) -> None:
+        file = int(self._index.shard[block])
+        mapping = _mapped.get((self._owner, file)) or self._map(file)
+        _advise(mapping.address + int(self._index.offset[block]), int(self._index.length[block]), _POPULATE_READ)
+
+    def close(self) -> None:
+        _unmap(self._owner, self._files)
+
+    def _map(self, number: int) -> _Mapping:
+        url, size = self._index.urls[number], self._index.file_sizes[number]
+        try:
+            with pa.memory_map(url) as file:  # The mapping outlives the descriptor.
+                stamp, data = _stamp(os.fstat(file.fileno())), file.read_buffer()
+        except FileNotFoundError:
+            raise supply.missing(url) from None
+        if data.size != size:
+            raise CorruptDataError(f"{url} is damaged: it has {data.size:,} bytes, not {size:,}.")
+        # Reading and mapping 2 MB at a time saves most page faults, but brings in bytes that are needed only later.
+        if self.stays_cached:
+            _advise(data.address, data.size, _HUGE_PAGES)
+        with contextlib.suppress(KeyError):
+            while len(_mapped) >= _MAX_MAPPED:
+                _mapped.popitem(last=False)
+        self._files.add(number)
+        return _mapped.setdefault((self._owner, number), _Mapping(memoryview(data).cast("B"), data.address, stamp))
 
 
 class MappedSupply:
     ahead_bytes = 0
 
-    def __init__(self, index: Index, checked: Checked) -> None:
+    def __init__(self, index: Index, passed: np.ndarray) -> None:
         self._index = index
-        self._checked = checked
-        self._mapped: dict[int, pa.Buffer] = {}
-        self._lock = threading.Lock()
+        self._files = Files(index, passed)
         self._loading: dict[int, Future[None]] = {}
         self._workers = Workers(min(8, _CORES))
-        # A split that the page cache cannot keep has to be read from disk in every epoch.
-        self._stays_cached = index.length.sum() < _CACHEABLE_SHARE * os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
 
-    def expect(self, stored_batches: np.ndarray) -> None:
-        if self._stays_cached:
-            stored_batches = stored_batches[~self._checked.passed[stored_batches]]
+    def expect(self, blocks: np.ndarray) -> None:
+        if self._files.stays_cached:
+            blocks = blocks[self._files.passed[blocks] == 0]
         self._loading = {
-            number: self._loading.get(number) or self._workers.submit(self._load, number)
-            for number in stored_batches.tolist()
+            block: self._loading.get(block) or self._workers.submit(self._load, block) for block in blocks.tolist()
         }
 
-    def get(self, stored_batches: np.ndarray) -> list[pa.Buffer]:
-        index, mapped = self._index, self._mapped
-        places = zip(
-            index.shard[stored_batches].tolist(),
-            index.offset[stored_batches].tolist(),
-            (index.length[stored_batches] + SLACK).tolist(),
-            strict=True,
-        )
-        buffers = [(mapped.get(shard) or self._map(shard)).slice(start, size) for shard, start, size in places]
-        for number in stored_batches[~self._checked.passed[stored_batches]].tolist():
-            if number in self._loading:
-                self._loading[number].result()
-            self._check(number)
-        return buffers
+    def get(self, blocks: np.ndarray) -> list[memoryview]:
+        for block in blocks[self._files.passed[blocks] == 0].tolist():
+            if block in self._loading:
+                self._loading[block].result()
+        return self._files.get(blocks)
 
     def close(self) -> None:
         self._workers.close()
-        self._mapped.clear()
+        self._files.close()
 
-    def _load(self, number: int) -> None:
+    def _load(self, block: int) -> None:
         index = self._index
-        if not self._stays_cached:
-            _read_ahead(index.urls[index.shard[number]], int(index.offset[number]), int(index.length[number]))
+        if not self._files.stays_cached:
+            _read_ahead(index.url(block), int(index.offset[block]), int(index.length[block]))
         if _CORES > 2:
-            self._check(number)
-        elif self._stays_cached:  # With no core to spare, a checksum here would only slow the gather.
-            _advise(self._bytes(number), _POPULATE_READ)
-
-    def _check(self, number: int) -> None:
-        data = self._bytes(number)
-        if not self._checked.passed[number]:
-            supply.check(self._index, number, data)
-            self._checked.passed[number] = True
-
-    def _bytes(self, number: int) -> pa.Buffer:
-        index = self._index
-        return self._map(int(index.shard[number])).slice(int(index.offset[number]), int(index.length[number]))
-
-    def _map(self, shard: int) -> pa.Buffer:
-        with self._lock:
-            if shard in self._mapped:
-                return self._mapped[shard]
-            url, size = self._index.urls[shard], self._index.file_sizes[shard]
-            try:
-                found = os.stat(url)
-                with pa.memory_map(url) as file:  # The mapping outlives the descriptor.
-                    data = file.read_buffer()
-            except FileNotFoundError:
-                raise CorruptDataError(f"{url} is missing. Copy the file again, or rebuild.") from None
-            if data.size != size:
-                raise CorruptDataError(f"{url} is damaged: it has {data.size:,} bytes, not {size:,}.")
-            # Reading and mapping 2 MB at a time saves most page faults, but brings in bytes that are needed only later.
-            if self._stays_cached:
-                _advise(data, _HUGE_PAGES)
-            version = found.st_ino, found.st_mtime_ns
-            if self._checked.versions.setdefault(shard, version) != version:
-                self._checked.passed[self._index.shard == shard] = False
-                self._checked.versions[shard] = version
-            if len(self._mapped) >= _MAX_MAPPED:
-                del self._mapped[next(iter(self._mapped))]
-            self._mapped[shard] = data
-            return data
+            self._files.get(np.array([block]))
+        elif self._files.stays_cached:  # With no core to spare, a checksum here would only slow the gather.
+            self._files.populate(block)
 
 
-def _advise(mapping: pa.Buffer, advice: int) -> None:
+def _stamp(found: os.stat_result) -> int:
+    """Never 0. The change time counts, since a new file may get an old one's inode, and `cp -p` its other time."""
+    return hash((found.st_dev, found.st_ino, found.st_mtime_ns, found.st_ctime_ns)) | 1
+
+
+def _unmap(owner: int, files: set[int]) -> None:
+    for file in list(files):
+        _mapped.pop((owner, file), None)
+
+
+def _advise(address: int, size: int, advice: int) -> None:
     """Calls madvise, which older kernels may refuse. Python's own `mmap` would hold a descriptor for every shard."""
     if sys.platform == "linux":
-        before = mapping.address % mmap.PAGESIZE
-        _libc().madvise(ctypes.c_void_p(mapping.address - before), ctypes.c_size_t(mapping.size + before), advice)
+        before = address % mmap.PAGESIZE
+        _libc().madvise(ctypes.c_void_p(address - before), ctypes.c_size_t(size + before), advice)
 
 
 @functools.cache
@@ -131,7 +164,7 @@ def _libc() -> ctypes.CDLL:
 def _read_ahead(path: str, start: int, size: int) -> None:
     """Asks for the whole range at once; page faults alone would fetch it in small pieces, one after another."""
     if hasattr(os, "posix_fadvise"):
-        with open(path, "rb", buffering=0) as file:
+        with contextlib.suppress(FileNotFoundError), open(path, "rb", buffering=0) as file:
             for offset in range(start, start + size, _ADVICE_BYTES):
                 length = min(_ADVICE_BYTES, start + size - offset)
                 os.posix_fadvise(file.fileno(), offset, length, os.POSIX_FADV_WILLNEED)

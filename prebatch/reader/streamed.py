@@ -1,88 +1,146 @@
-"""Supplies stored batches from an object store or HTTP, one ranged request for each."""
+"""Supplies blocks from an object store or HTTP, with one ranged request for each run of neighbours."""
 
-import functools
-import threading
-import weakref
+from collections.abc import Sequence
 from concurrent.futures import Future
 
 import numpy as np
-import pyarrow as pa
 
 from prebatch import storage
 from prebatch.errors import CorruptDataError
 from prebatch.format.index import SLACK, Index
 from prebatch.reader import supply
 from prebatch.reader.cache import DiskCache
+from prebatch.reader.memory import Pool
 from prebatch.reader.options import Options
 from prebatch.storage.session import Session, Traffic
 from prebatch.threads import Workers
 
+_JOINED_BYTES = 2 << 20  # Past this, a longer request saves little, and delays its first rows.
+_SPARE_SHARE = 0.5  # Of the read-ahead: buffers that wait to be filled again.
+
+
+def runs(index: Index, blocks: np.ndarray, most_bytes: int = _JOINED_BYTES) -> list[list[int]]:
+    """Distinct blocks, in runs that lie end to end in a file. The run with the first of them comes first."""
+    order = np.argsort(blocks)
+    ranked = blocks[order]
+    shard, offset, length = index.shard[ranked], index.offset[ranked], index.length[ranked]
+    follows = np.zeros(len(blocks), bool)
+    follows[1:] = (shard[1:] == shard[:-1]) & (offset[1:] == offset[:-1] + length[:-1])
+    found: list[list[int]] = []
+    soonest: list[int] = []
+    size = 0
+    for block, place, own, is_next in zip(*(each.tolist() for each in (ranked, order, length, follows)), strict=True):
+        if is_next and size + own <= most_bytes:
+            found[-1].append(block)
+            soonest[-1], size = min(soonest[-1], place), size + own
+        else:
+            found.append([block])
+            soonest.append(place)
+            size = own
+    return [run for _, run in sorted(zip(soonest, found, strict=True))]
+
+
+class Fetcher:
+    """Downloads and checks blocks. `caches` has one, or None, for each of the index's files."""
+
+    def __init__(self, index: Index, session: Session, caches: Sequence[DiskCache | None], pool: Pool) -> None:
+        self._index, self._session, self._caches, self._pool = index, session, caches, pool
+
+    def fetch(self, run: list[int]) -> dict[int, memoryview]:
+        cache, found = self._caches[self._index.shard[run[0]]], {}
+        if cache:
+            found = {block: data for block in run if (data := self._cached(cache, block))}
+        for part in runs(self._index, np.setdiff1d(run, list(found))) if found else [run]:
+            with self._session.applied():
+                fresh = storage.checked(self._index.url(part[0]), lambda part=part: self._download(part))  # type: ignore[misc]
+            found |= fresh
+            if cache:
+                for block, data in fresh.items():
+                    cache.put(int(self._index.checksum[block]), data)
+        return found
+
+    def _cached(self, cache: DiskCache, block: int) -> memoryview | None:
+        size = int(self._index.length[block]) + SLACK
+        data = self._pool.take(size).data
+        if not cache.get_into(int(self._index.checksum[block]), data) or not supply.is_intact(self._index, block, data):
+            return None
+        self._session.traffic.add(cache_hits=1, cache_bytes_read=size)
+        return data
+
+    def _download(self, run: list[int]) -> dict[int, memoryview]:
+        index = self._index
+        url, start = index.url(run[0]), int(index.offset[run[0]])
+        data = self._pool.take(int(index.offset[run[-1]] + index.length[run[-1]]) + SLACK - start).data
+        try:
+            size = storage.read_into(url, start, data)
+        except FileNotFoundError:
+            raise supply.missing(url) from None
+        if size != len(data):
+            raise CorruptDataError(f"{url} is damaged: it is shorter than was written. Copy it again, or rebuild.")
+        found, at = {}, 0
+        for block in run:
+            length = int(index.length[block])
+            found[block] = data[at : at + length + SLACK]
+            supply.check(index, block, found[block])
+            at += length
+        return found
+
 
 class StreamedSupply:
-    def __init__(self, index: Index, options: Options, cache: DiskCache | None, traffic: Traffic) -> None:
-        self.ahead_bytes = options.read_ahead_bytes
+    def __init__(
+        self,
+        index: Index,
+        layers: Sequence[np.ndarray],
+        options: Options,
+        caches: Sequence[DiskCache | None],
+        traffic: Traffic,
+        keeps_recent: bool = False,
+    ) -> None:
+        """`keeps_recent` suits a mix, which comes back to a rare source's blocks after windows without them."""
+        self.ahead_bytes = budget = options.read_ahead_bytes
         self._index = index
-        self._cache = cache
         self._session = Session(options.policy, traffic)
-        self._workers = Workers(options.connections)
-        self._held: dict[int, Future[pa.Buffer]] = {}
-        self._keeps_all = index.length.sum() <= self.ahead_bytes
-        _closed_at_exit().add(self)
+        self._fetcher = Fetcher(index, self._session, caches, Pool(int(budget * _SPARE_SHARE)))
+        self._workers = Workers(options.connections, self._session.close)
+        self._held: dict[int, Future[dict[int, memoryview]]] = {}
+        self._recent_bytes = budget if keeps_recent else 0
 
-    def expect(self, stored_batches: np.ndarray) -> None:
-        numbers = stored_batches.tolist()
-        if not self._keeps_all:
-            for number in self._held.keys() - numbers:
-                del self._held[number]
-        for number in numbers:
-            if number not in self._held:
-                self._held[number] = self._workers.submit(self._load, number)
+        used = np.zeros(len(index.length), bool)
+        for layer in layers:
+            used[layer[index.rows > 0]] = True
+        total = int(index.length[used].sum())
+        # Joining stops short of leaving connections idle.
+        self._joined_bytes = min(_JOINED_BYTES, min(budget, total) // (2 * options.connections))
+        # What fits is fetched only once: everything, or else the column groups, which every window needs.
+        self._kept = used
+        if total > budget:
+            self._kept = used & index.in_group
+            self._kept &= index.length[self._kept].sum() <= budget // 2
+        self._of_groups = np.flatnonzero(self._kept & index.in_group)
 
-    def get(self, stored_batches: np.ndarray) -> list[pa.Buffer]:
-        return [self._held[number].result() for number in stored_batches.tolist()]
+    def expect(self, blocks: np.ndarray) -> None:
+        held, wanted = self._held, dict.fromkeys(blocks.tolist())
+        left = self._recent_bytes
+        for block in [block for block in reversed(held) if block not in wanted and not self._kept[block]]:
+            if (left := left - int(self._index.length[block])) < 0:
+                del held[block]
+        if self._recent_bytes:
+            held |= {block: held.pop(block) for block in wanted if block in held}
+        new = np.array([block for block in wanted if block not in held], np.int64)
+        is_of_group = self._kept[new] & self._index.in_group[new]
+        for run in (*self._around(new[is_of_group]), *runs(self._index, new[~is_of_group], self._joined_bytes)):
+            held |= dict.fromkeys(run, self._workers.submit(self._fetcher.fetch, run))
+
+    def get(self, blocks: np.ndarray) -> list[memoryview]:
+        return [self._held[block].result()[block] for block in blocks.tolist()]
 
     def close(self) -> None:
-        self._session.close()
         self._workers.close()
         self._held = {}
 
-    def _load(self, number: int) -> pa.Buffer:
-        checksum = int(self._index.checksum[number])
-        if self._cache and (kept := self._cache.get(checksum, self._size(number))):
-            data = pa.py_buffer(kept)
-            if data.size == self._size(number) and supply.is_intact(self._index, number, data):
-                self._session.traffic.add(cache_hits=1, cache_bytes_read=data.size)
-                return data
-        with self._session.applied():
-            data = self._session.reread(lambda: self._download(number))
-        if self._cache:
-            self._cache.put(checksum, data)
-        return data
-
-    def _download(self, number: int) -> pa.Buffer:
-        index = self._index
-        url = index.urls[index.shard[number]]
-        try:
-            data = pa.py_buffer(storage.read(url, int(index.offset[number]), self._size(number)))
-        except FileNotFoundError:
-            raise CorruptDataError(f"{url} is missing. Copy the file again, or rebuild.") from None
-        if data.size != self._size(number):
-            raise CorruptDataError(f"{url} is damaged: it is shorter than was written. Copy it again, or rebuild.")
-        supply.check(index, number, data)
-        return data
-
-    def _size(self, number: int) -> int:
-        return int(self._index.length[number]) + SLACK
-
-
-@functools.cache
-def _closed_at_exit() -> "weakref.WeakSet[StreamedSupply]":
-    """Python would finish every queued download before it exits. `atexit` runs only after that wait."""
-    supplies: weakref.WeakSet[StreamedSupply] = weakref.WeakSet()
-
-    def close_all() -> None:
-        for each in list(supplies):
-            each.close()
-
-    threading._register_atexit(close_all)  # type: ignore[attr-defined]
-    return supplies
+    def _around(self, blocks: np.ndarray) -> list[list[int]]:
+        """Runs with these blocks of column groups, and with their neighbours, which will be needed in time."""
+        if not len(blocks):
+            return []
+        wanted, unheld = set(blocks.tolist()), [block for block in self._of_groups.tolist() if block not in self._held]
+        return [run for run in runs(self._index, np.array(unheld)) if not wanted.isdisjoint(run)]

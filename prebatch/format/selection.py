@@ -1,0 +1,59 @@
+"""Which stored rows are visible: one bit for each, from the lowest bit of the first byte."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+_ROWS_AT_ONCE = 1 << 22  # Bounds the memory for bits that are unpacked.
+
+
+def to_bytes(visible: np.ndarray) -> bytes:
+    return np.packbits(np.asarray(visible, bool), bitorder="little").tobytes()
+
+
+def from_bytes(data: bytes, stored: int) -> np.ndarray:
+    return np.unpackbits(np.frombuffer(data, np.uint8), count=stored, bitorder="little").view(bool)
+
+
+class Selection:
+    """The bits of consecutive stored batches. It stays packed, at an eighth of a byte for a row."""
+
+    def __init__(self, bits: np.ndarray, first_bit: np.ndarray, stored_rows: np.ndarray) -> None:
+        self._bits, self._first_bit, self._stored_rows = bits, first_bit, stored_rows
+
+    @classmethod
+    def of(cls, data: bytes | None, stored_rows: np.ndarray) -> "Selection":
+        """A segment's file or, with None, all its rows. Raises ValueError for a file of another size."""
+        size = -(-int(stored_rows.sum()) // 8)
+        bits = np.full(size, 255, np.uint8) if data is None else np.frombuffer(data, np.uint8)
+        if len(bits) != size:
+            raise ValueError(f"it has {len(bits):,} bytes, not {size:,}")
+        return cls(bits, np.cumsum(stored_rows) - stored_rows, stored_rows)
+
+    @classmethod
+    def joined(cls, parts: Sequence["Selection"]) -> "Selection":
+        starts = np.cumsum([0, *(8 * len(part._bits) for part in parts[:-1])])
+        return cls(
+            np.concatenate([part._bits for part in parts]),
+            np.concatenate([part._first_bit + start for part, start in zip(parts, starts, strict=True)]),
+            np.concatenate([part._stored_rows for part in parts]),
+        )
+
+    def counts(self) -> np.ndarray:
+        """The visible rows of each stored batch."""
+        edges = np.stack([self._first_bit, self._first_bit + self._stored_rows], axis=1).ravel()
+        before, total = np.zeros(len(edges), np.int64), 0
+        for start in range(0, 8 * len(self._bits), _ROWS_AT_ONCE):
+            bits = np.unpackbits(self._bits[start // 8 : (start + _ROWS_AT_ONCE) // 8], bitorder="little")
+            sums = np.cumsum(bits, dtype=np.int32)
+            first, last = np.searchsorted(edges, [start, start + len(bits)], side="right")
+            before[first:last] = sums[edges[first:last] - start - 1].astype(np.int64) + total
+            total += int(sums[-1])
+        return before[1::2] - before[::2]
+
+    def visible(self, stored_batches: np.ndarray) -> np.ndarray:
+        """The visible rows of these stored batches, end to end, each as its place in its stored batch."""
+        sizes = self._stored_rows[stored_batches]
+        places = np.arange(sizes.sum()) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+        bits = places + np.repeat(self._first_bit[stored_batches], sizes)
+        return places[(self._bits[bits >> 3] >> (bits & 7) & 1).astype(bool)].astype(np.int32)

@@ -1,0 +1,124 @@
+"""Writes the files that make a new version of a dataset. None of them changes a file that is there."""
+
+import dataclasses
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from prebatch import storage
+from prebatch.format import index, selection
+from prebatch.format import manifest as manifests
+from prebatch.format.columns import Spec, spec_to_json
+from prebatch.format.manifest import Manifest, StoredFile
+from prebatch.format.splits import Group, Segment, Split
+
+
+class Draft:
+    """The version after `previous`. Its new files go in `folder`, such as "data/1f3a", which no other writer uses."""
+
+    def __init__(self, root: str, previous: Manifest, folder: str) -> None:
+        self.root, self.previous, self.folder = root, previous, folder
+        self.files = dict(previous.files)  # Add here whatever else is written, such as shards.
+
+    @property
+    def manifest(self) -> Manifest:
+        """The previous version with the new files listed too, so that they can be read back."""
+        return dataclasses.replace(self.previous, files=self.files)
+
+    def write(self, name: str, data: bytes) -> str:
+        """Writes and lists a small file. Returns its path."""
+        path = f"{self.folder}/{name}"
+        storage.write(storage.join(self.root, path), data, durable=True)
+        self.files[path] = StoredFile.of(data)
+        return path
+
+    def segment(self, name: str, spec: Spec, shards: Mapping[str, tuple[StoredFile, np.ndarray]]) -> Segment:
+        """Indexes and lists shards. `shards` has, by path and in order, what `write_shard` returned."""
+        path = self._index(name, spec, shards)
+        rows = sum(int(entries["rows"].sum()) for _, entries in shards.values())
+        return Segment(spec, list(shards), path, rows, rows)
+
+    def group(self, name: str, spec: Spec, shards: Mapping[str, tuple[StoredFile, np.ndarray]]) -> Group:
+        """The same for a column group, each of whose record batches has the rows of whole stored batches."""
+        return Group(spec, list(shards), self._index(name, spec, shards))
+
+    def select(self, name: str, segment: Segment, visible: np.ndarray) -> Segment:
+        """The segment with just these of its stored rows visible. `visible` has a bool for each."""
+        if visible.shape != (segment.stored,):
+            raise ValueError(f"A selection of {segment.stored} rows cannot have the shape {visible.shape}.")
+        if visible.all():
+            return segment.unselected()
+        data = selection.to_bytes(visible)
+        is_same = segment.selection is not None and self.files[segment.selection] == StoredFile.of(data)
+        path = segment.selection if is_same else self.write(f"{name}.selection", data)
+        return dataclasses.replace(segment, selection=path, examples=int(np.count_nonzero(visible)))
+
+    def split(self, name: str, like: Split, segments: Sequence[Segment], columns: Spec) -> Split:
+        """A split of these segments. Several bare ones get one index, which keeps the split in format 1."""
+        if len(segments) > 1 and not any(like.with_segments([each], columns).segments for each in segments):
+            tables, shards = [], list[str]()
+            for segment in segments:
+                tables.append(index.read_entries(self.root, self.manifest, segment).copy())
+                tables[-1]["shard"] += len(shards)
+                shards += segment.shards
+            path = self.write(f"{name}.joined.index", b"".join(table.tobytes() for table in tables))
+            rows = sum(segment.stored for segment in segments)
+            segments = [Segment(columns, shards, path, rows, rows)]
+        return like.with_segments(list(segments), columns)
+
+    def finish(self, change: Mapping[str, Any], *, keep_earlier: bool = True, **fields: Any) -> Manifest:
+        """The new manifest, still to be published. `change` joins its history, and `fields` replace the previous ones.
+
+        Without `keep_earlier` it lists only the files that its own splits and artifacts need.
+        """
+        previous, earlier = self.previous, {}
+        if keep_earlier:
+            kept = self.write(f"manifest-{previous.version}.json", manifests.to_bytes(previous))
+            earlier = {**previous.earlier, str(previous.version): kept}
+        history = [*previous.history, {"version": previous.version + 1, **change}]
+        result = dataclasses.replace(
+            previous, **fields, files=dict(self.files), version=previous.version + 1, history=history, earlier=earlier
+        )
+        if not keep_earlier:
+            used = {path for split in result.splits.values() for path in split.paths()}
+            folders = tuple(f"{path}/" for path in result.artifacts.values())
+            files = {path: file for path, file in self.files.items() if path in used or f"{path}/".startswith(folders)}
+            result = dataclasses.replace(result, files=files)
+        return result if "fingerprint" in fields else dataclasses.replace(result, fingerprint=_fingerprint(result))
+
+    def _index(self, name: str, spec: Spec, shards: Mapping[str, tuple[StoredFile, np.ndarray]]) -> str:
+        tables = []
+        for number, (path, (file, entries)) in enumerate(shards.items()):
+            self.files[path] = file
+            tables.append(entries.astype(index.entry_type(spec)))
+            tables[-1]["shard"] = number
+        return self.write(f"{name}.index", b"".join(table.tobytes() for table in tables))
+
+
+def visible_rows(root: str, manifest: Manifest, segment: Segment) -> np.ndarray:
+    """A bool for each stored row."""
+    if segment.selection is None:
+        return np.ones(segment.stored, bool)
+    return selection.from_bytes(manifests.read_file(root, manifest, segment.selection), segment.stored)
+
+
+def _fingerprint(manifest: Manifest) -> str:
+    """Follows what a reader sees, and not where it lies or how it came about."""
+
+    def content(segment: Segment, columns: Spec) -> list[str]:
+        places = sorted({segment.holder(name) for name in columns} - {0})
+        paths = [*segment.shards, *(path for place in places for path in segment.groups[place - 1].shards)]
+        return [manifest.files[path].checksum for path in (*paths, segment.selection) if path]
+
+    splits = {
+        name: [
+            split.stored_batch,
+            spec_to_json(split.columns),
+            [content(s, split.columns) for s in split.all_segments()],
+        ]
+        for name, split in manifest.splits.items()
+    }
+    return xxhash.xxh3_128_hexdigest(json.dumps([manifest.classes, splits], sort_keys=True).encode())

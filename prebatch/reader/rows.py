@@ -1,0 +1,58 @@
+"""Works out where some visible rows of a split are stored."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from prebatch.format.index import Index
+from prebatch.native import gather as kernels
+
+_MOST_STORED_BATCHES = 4096  # In one piece. Each may be in a file of its own, which is then mapped.
+
+
+@dataclasses.dataclass(frozen=True)
+class Rows:
+    numbers: np.ndarray  # Among the split's visible rows.
+    stored_batches: np.ndarray  # Those that hold them, in order of first use.
+    source: np.ndarray  # For each row, the place of its own in `stored_batches`.
+    within: np.ndarray  # For each row, its place among the stored rows of that one.
+
+    @classmethod
+    def of(cls, index: Index, numbers: np.ndarray) -> "Rows":
+        stored_batches, source, within = kernels.locate(index.first_row, numbers)
+        if index.selection:
+            counts = index.rows[stored_batches]
+            within = index.selection.visible(stored_batches).take((np.cumsum(counts) - counts).take(source) + within)
+        return cls(numbers, stored_batches, source, within)
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def __getitem__(self, part: slice | np.ndarray) -> "Rows":
+        """Some of the rows. Stored batches that are first used after them are left out."""
+        source = self.source[part]
+        return Rows(self.numbers[part], self.stored_batches[: source.max(initial=-1) + 1], source, self.within[part])
+
+    def blocks(self, layers: Sequence[np.ndarray]) -> np.ndarray:
+        """The blocks that hold some columns of these rows, each once, in order of first use."""
+        if len(layers) == 1 and len(self.stored_batches) == 1:
+            return layers[0][self.stored_batches]
+        blocks = np.array([layer[self.stored_batches] for layer in layers], np.int64).T.ravel()
+        return np.array(list(dict.fromkeys(blocks.tolist())), np.int64)
+
+
+def pieces(
+    index: Index, layers: Sequence[np.ndarray], numbers: np.ndarray, most_bytes: int
+) -> Iterator[tuple[np.ndarray, Rows]]:
+    """The rows in stored order, cut so that few blocks need be held at once. Each piece comes with its rows' places."""
+    places = np.argsort(numbers, kind="stable")
+    rows = Rows.of(index, numbers[places])
+    sizes = np.zeros(len(rows.stored_batches), np.int64)
+    for layer in layers:
+        blocks = layer[rows.stored_batches]
+        sizes += index.length[blocks] * (np.diff(blocks, prepend=-1) != 0)
+    sizes = np.maximum(sizes, most_bytes // _MOST_STORED_BATCHES)
+    piece = ((np.cumsum(sizes) - sizes) // most_bytes)[rows.source]
+    for part in np.split(places, np.flatnonzero(np.diff(piece)) + 1):
+        yield part, Rows.of(index, numbers[part])

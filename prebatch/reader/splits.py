@@ -1,0 +1,177 @@
+"""Reads one split of one version: chosen rows, columns in stored order, or the batches of a loop."""
+
+import collections
+import contextlib
+import os
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from prebatch import storage, threads
+from prebatch.format import codecs
+from prebatch.format.columns import arrow_schema
+from prebatch.format.index import Index
+from prebatch.format.manifest import Manifest
+from prebatch.format.order import Window
+from prebatch.format.splits import Segment
+from prebatch.reader import batching, gather, scanning
+from prebatch.reader.cache import DiskCache
+from prebatch.reader.gather import Batch, Cells, Form
+from prebatch.reader.mapped import Files, MappedSupply
+from prebatch.reader.memory import Pool
+from prebatch.reader.options import Options
+from prebatch.reader.rows import Rows, pieces
+from prebatch.reader.streamed import Fetcher, StreamedSupply, runs
+from prebatch.reader.supply import Held, Supply
+from prebatch.storage.session import Session, Traffic
+
+_RECENT_BYTES = 64 << 20  # Of the blocks that `take` downloaded last, since neighbouring rows often follow.
+_PLAIN = Form()
+
+
+class SplitReader:
+    """Any thread may call it, and so may a forked child or an unpickled copy."""
+
+    def __init__(self, root: str, manifest: Manifest, split: str | Segment, options: Options | None = None) -> None:
+        """Given a segment, it has all of that segment's columns, also those that no split shows."""
+        self.root, self.options = root, options or Options.of()
+        if isinstance(split, Segment):
+            self.segments, self.spec = [split], split.all_columns
+        else:
+            self.segments, self.spec = manifest.splits[split].all_segments(), manifest.splits[split].columns
+        with contextlib.closing(Session(self.options.policy)) as session, session.applied():
+            self.index = Index.read(root, manifest, self.segments, self.spec)
+        self.is_local = storage.is_local(root)
+        self._passed = np.zeros(len(self.index.length), np.int64)
+        self._cache = None
+        if self.options.cache_dir and not self.is_local:
+            self._cache = DiskCache(self.options.cache_dir, self.options.cache_bytes, manifest)
+        self._shelf: _Shelf | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_shelf": None, "_passed": np.zeros_like(self._passed)}
+
+    def take(self, rows: Sequence[int] | np.ndarray, columns: Iterable[str], form: Form = _PLAIN) -> Batch:
+        """Visible rows, checked and decoded, in the order given. One that is out of range raises IndexError."""
+        names, numbers, whole = self._decodable(columns), self._numbers(rows), Batch()
+        with gather.Decoders(self.options.decode_threads) as decoders:
+            for places, cells in self._cells(numbers, names):
+                part = {name: values for each in cells for name, values in each.numpy(form, decoders).items()}
+                if places is None:
+                    return part
+                gather.scatter(part, places, whole, len(numbers), form)
+        return whole
+
+    def take_arrow(self, rows: Sequence[int] | np.ndarray, columns: Iterable[str]) -> pa.RecordBatch:
+        """The same as they are stored, so with nothing decoded. The result is fit for `write_shard`."""
+        names, parts, order = list(columns), [], []
+        for places, cells in self._cells(self._numbers(rows), names):
+            parts.append(self._record_batch(cells, names))
+            if places is None:
+                return parts[0]
+            order.append(places)
+        return pa.concat_batches(parts).take(np.argsort(np.concatenate(order)))
+
+    def scan(
+        self, columns: Iterable[str], stored_batches: Iterable[int] | None = None, *, checked: bool = True
+    ) -> Generator[tuple[int, pa.RecordBatch]]:
+        """For each stored batch with visible rows: the number of the first, and the rows as they are stored.
+
+        Without `checked`, narrow columns are read apart from the rest of their blocks, which no checksum covers.
+        """
+        names = list(columns)
+        for first, cells in self._scan(names, stored_batches, checked):
+            yield first, self._record_batch(cells, names)
+
+    def scan_numpy(
+        self, columns: Iterable[str], stored_batches: Iterable[int] | None = None, *, checked: bool = True
+    ) -> Generator[tuple[int, Batch]]:
+        """The same, decoded."""
+        with gather.Decoders(self.options.decode_threads) as decoders:
+            for first, cells in self._scan(self._decodable(columns), stored_batches, checked):
+                yield first, {name: values for each in cells for name, values in each.numpy(_PLAIN, decoders).items()}
+
+    def _scan(
+        self, names: list[str], stored_batches: Iterable[int] | None, checked: bool
+    ) -> Iterator[tuple[int, list[Cells]]]:
+        chosen = np.arange(len(self.index)) if stored_batches is None else np.fromiter(stored_batches, np.int64)
+        requests = 1 if self.is_local else self.options.connections
+        return scanning.scan(self.index, names, chosen, checked, self.options, self._caches(), requests)
+
+    def _cells(self, numbers: np.ndarray, names: list[str]) -> Iterator[tuple[np.ndarray | None, Iterator[Cells]]]:
+        """All the rows, with no places; or else pieces of them, each with where its rows belong."""
+        index, shelf = self.index, self._shelf
+        if shelf is None or shelf.pid != os.getpid():
+            shelf = self._shelf = _Shelf(self)
+        parts: Sequence[tuple[np.ndarray | None, Rows]] = [(None, Rows.of(index, numbers))]
+        if len(parts[0][1].stored_batches) > 1:
+            most_bytes = 1 << 50 if self.is_local else self.options.read_ahead_bytes
+            cut = list(pieces(index, index.layers(names), numbers, most_bytes))
+            parts = cut if len(cut) > 1 else parts
+        for places, rows in parts:
+            yield places, Held(index, shelf.get).cells(rows, names)
+
+    def _numbers(self, rows: Sequence[int] | np.ndarray) -> np.ndarray:
+        numbers = np.ascontiguousarray(rows, np.int64)
+        if (outside := numbers.view(np.uint64) >= self.index.examples).any():
+            raise IndexError(f"There is no row {numbers[outside][0]} among {self.index.examples:,}.")
+        return numbers
+
+    def _decodable(self, columns: Iterable[str]) -> list[str]:
+        names = list(columns)
+        for name in names:
+            codecs.require(name, self.spec[name])
+        return names
+
+    def _record_batch(self, cells: Iterable[Cells], names: list[str]) -> pa.RecordBatch:
+        schema = arrow_schema({name: self.spec[name] for name in names})
+        return pa.RecordBatch.from_arrays([each.arrow() for each in cells], schema=schema)
+
+    def _caches(self) -> list[DiskCache | None]:
+        return [self._cache] * len(self.index.urls)
+
+
+class _Shelf:
+    """One process's mappings, or its connections and latest downloads, for `take`."""
+
+    def __init__(self, reader: SplitReader) -> None:
+        self.pid, self._index, self._options = os.getpid(), reader.index, reader.options
+        self._recent: collections.OrderedDict[int, memoryview] = collections.OrderedDict()
+        self._files = Files(reader.index, reader._passed) if reader.is_local else None
+        self._fetcher = Fetcher(reader.index, Session(reader.options.policy), reader._caches(), Pool(0))
+
+    def get(self, blocks: np.ndarray) -> list[memoryview]:
+        if self._files:
+            return self._files.get_current(blocks)
+        numbers, recent = blocks.tolist(), self._recent
+        found = {block: data for block in set(numbers) if (data := recent.pop(block, None))}
+        wanted, fetch = runs(self._index, np.setdiff1d(blocks, list(found))), self._fetcher.fetch
+        for fresh in (
+            threads.mapped(fetch, wanted, self._options.connections) if len(wanted) > 1 else map(fetch, wanted)
+        ):
+            found |= fresh
+        recent.update(found)
+        excess = sum(map(len, list(recent.values()))) - min(_RECENT_BYTES, self._options.read_ahead_bytes)
+        with contextlib.suppress(KeyError):  # Another thread may empty it.
+            while excess > 0:
+                excess -= len(recent.popitem(last=False)[1])
+        return [found[block] for block in numbers]
+
+
+def batches(
+    readers: Sequence[SplitReader], windows: Iterator[Window], request: batching.Request, traffic: Traffic
+) -> Generator[Batch]:
+    """One loop over these splits, whose rows `windows` number end to end. The first streamed one's options apply."""
+    index = Index.joined([reader.index for reader in readers], request.columns)
+    streamed = next((reader for reader in readers if not reader.is_local), None)
+    options = (streamed or readers[0]).options
+    supply: Supply
+    if streamed:
+        caches = [cache for reader in readers for cache in reader._caches()]
+        supply = StreamedSupply(index, index.layers(request.columns), options, caches, traffic, len(readers) > 1)
+    else:
+        passed = [reader._passed for reader in readers]
+        supply = MappedSupply(index, passed[0] if len(passed) == 1 else np.concatenate(passed))
+    return batching.batches(index, supply, windows, request, options.decode_threads)
