@@ -3,7 +3,9 @@
 import numpy as np
 import pyarrow as pa
 
+from prebatch import native
 from prebatch.errors import UsageError
+from prebatch.ops import text_compiled
 from prebatch.ops.base import Batch, Context, Op, flag
 from prebatch.ops.text_features import ATTRIBUTE, CODES, COLUMNS, TextFeatures
 
@@ -35,9 +37,10 @@ class MakeTextFeatures(Op):
         seeds = None
         if draws:
             seeds = np.ascontiguousarray(context.draws().bits(np.arange(2))).view(np.uint64).reshape(-1)
-        texts = pa.array(np.asarray(batch["text"], object).reshape(-1), pa.string()).fill_null("")
-        made = features.columns(texts, seeds)
-        padding = np.reshape(context.index, -1) < 0
+        texts, kernels = np.asarray(batch["text"], object).reshape(-1), native.kernels()
+        made = text_compiled.columns(kernels, features, texts, seeds) if kernels else None
+        made = made or features.columns(pa.array(texts, pa.string()).fill_null(""), seeds)
+        padding = np.flatnonzero(np.asarray(context.index) < 0)
         for values in made.values():
             values[padding] = 0  # Tags would give padding a length.
         return {**batch, **{name: rows.reshape(context.rows + rows.shape[1:]) for name, rows in made.items()}}
