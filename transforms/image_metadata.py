@@ -36,11 +36,12 @@ def turned(pixels: np.ndarray, orientation: int) -> np.ndarray:
     if orientation not in _TURNS:
         return pixels
     swaps, down, across = _TURNS[orientation]
-    # As one item each, pixels are copied several times faster than channel by channel.
-    cells = np.ascontiguousarray(pixels).reshape(*pixels.shape[:2], -1)
-    cells = cells.view(f"V{cells.shape[2] * cells.itemsize}")[..., 0]
-    cells = np.ascontiguousarray((cells.T if swaps else cells)[::down, ::across])
-    return cells.view(pixels.dtype).reshape(*cells.shape, *pixels.shape[2:])
+    if pixels.dtype != np.uint8:
+        return np.ascontiguousarray((pixels.swapaxes(0, 1) if swaps else pixels)[::down, ::across])
+    import cv2  # Three times as fast as NumPy, on a phone's photo.
+
+    pixels = cv2.transpose(pixels) if swaps else pixels
+    return pixels if down == across == 1 else cv2.flip(pixels, {(-1, 1): 0, (1, -1): 1, (-1, -1): -1}[down, across])
 
 
 def opposite(orientation: int) -> int:

@@ -163,20 +163,18 @@ def zip_members(url: str, folders: list[str] | None = None) -> Iterator[Member]:
             )
 
 
-def read_member(stream: IO[bytes], member: Member) -> bytes:
-    """The content of a member of the open file. The caller must have checked that its size is bearable."""
-    stream.seek(member.offset)
-    data = _unzip(stream, member, *member.zipped) if member.zipped else stream.read(member.size)
-    if len(data) != member.size:
-        raise _cut_in(member)
-    return data
+def read_member(stream: IO[bytes] | None, member: Member) -> bytes:
+    """The content of a member of the open file or, with no stream, of a file that stands alone.
 
-
-def read_alone(member: Member) -> bytes:
-    """The content of a file that is in no archive, in one request."""
-    data = storage.read(member.url, 0, member.size)
+    The caller must have checked that its size is bearable.
+    """
+    if stream is None:
+        data = storage.read(member.url, 0, member.size)
+    else:
+        stream.seek(member.offset)
+        data = _unzip(stream, member, *member.zipped) if member.zipped else stream.read(member.size)
     if len(data) != member.size:
-        raise compression.shrunk(member.url, member.size)
+        raise _cut_in(member) if stream else compression.shrunk(member.url, member.size)
     return data
 
 

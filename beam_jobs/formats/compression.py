@@ -63,11 +63,6 @@ class Stream(io.BufferedReader):
         """Roughly how many of the file's own bytes have been read, for showing progress."""
         return self._file.tell()
 
-    def check_size(self, planned: int) -> None:
-        """Call it at the end of the stream, with the size that the file had when it was listed."""
-        if self.position < planned:
-            raise shrunk(self.url, planned)
-
 
 def shrunk(url: str, planned: int | None = None) -> InputError:
     had = "" if planned is None else f", when it had {planned:,} bytes"
@@ -134,16 +129,24 @@ def detect(url: str, head: bytes, is_plain: Callable[[bytes], bool] | None = Non
     return "none"
 
 
+def only_looks_like_zlib(head: bytes) -> bool:
+    """One in 16,000 files of random numbers starts with ZLIB's mark."""
+    return _starts_like_zlib(head) and not (_inflates(head) and len(head) >= 8)
+
+
 def _starts_like_zlib(head: bytes) -> bool:
     if len(head) < 2 or head[0] & 0x8F != 8 or head[1] & 0x20 or int.from_bytes(head[:2]) % 31:
         return False
-    if head[0] == 0x78:  # The window size that nearly every writer uses. The others need more evidence.
-        return True
+    # 0x78 is the window size that nearly every writer uses. The others need more evidence.
+    return head[0] == 0x78 or (_inflates(head) and len(head) >= 8)
+
+
+def _inflates(head: bytes) -> bool:
     try:
         zlib_ng.decompressobj().decompress(head, _CHUNK_BYTES)
     except zlib_ng.error:  # type: ignore[misc]
         return False
-    return len(head) >= 8
+    return True
 
 
 class _Deflate:

@@ -9,13 +9,10 @@ from beam_jobs.formats.compression import Compression, Kind, by_suffix
 from beam_jobs.inputs import empty_warning, find_files, refuse_overlap, relative, root_of
 from beam_jobs.source import Plan, Unit
 from beam_jobs.sources import sharing, split_names
-from beam_jobs.sources.split_names import named_splits
 from beam_jobs.sources.wanted import KnowsSplits
 from prebatch import storage
 from prebatch.errors import InputError, UsageError
 from prebatch.storage import FileInfo
-
-__all__ = ["Listed", "SplitFiles", "is_notice", "named_splits"]
 
 _ADVICE = """Name each split's files, for example: --set 'files={train: "train*", validation: "holdout*"}'."""
 _NOTICE = re.compile(r"(readme|licen[cs]e|notice|md5sums?|sha\d+sums?)(\.\w+)?|.*\.(md5|sha\d+)", re.IGNORECASE)

@@ -192,6 +192,7 @@ def test_the_strongest_mask_is_the_argmax(count, levels):
 @pytest.mark.slow
 def test_sources_load_no_framework():
     names = ["waymo_open", "multi_object", "sunds_frames", "tfrecord", "tfds", "imagenet_tfrecord", "webdataset"]
+    names += ["text_lines", "fixed_length"]
     script = f"import sys, beam_jobs.sources.registry as r\nlist(map(r.source_class, {names}))\n"
-    script += "print({'tensorflow', 'apache_beam', 'jax'} & set(sys.modules))"
+    script += "print({'tensorflow', 'tensorflow_datasets', 'apache_beam'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"

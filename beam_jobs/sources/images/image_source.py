@@ -69,8 +69,12 @@ class ImageSource(DecodesPhotos):
         items = (Item(Member(*member), split, label) for member, split, label in unit.where["items"])
         done = 0
         for url, group in itertools.groupby(items, lambda item: item.member.url):
-            with archives.open_seekable(url) if unit.where["compressed"] else storage.open_read(url) as stream:
+            with contextlib.ExitStack() as stack:
+                stream = None
                 for item in group:
+                    if stream is None and not _is_loose_image(item.member):
+                        opener = archives.open_seekable if unit.where["compressed"] else storage.open_read
+                        stream = stack.enter_context(opener(url))
                     for member, data in _images(stream, item.member):
                         nested = member is not item.member
                         yield Record(
@@ -91,9 +95,13 @@ class ImageSource(DecodesPhotos):
         return {"image": image, "label": np.int32(label), "height": height, "width": width}
 
 
-def _images(stream: IO[bytes], member: Member) -> Iterable[tuple[Member, bytes | None]]:
+def _is_loose_image(member: Member) -> bool:
+    return not (member.offset or member.zipped or archives.is_tar(member.name))
+
+
+def _images(stream: IO[bytes] | None, member: Member) -> Iterable[tuple[Member, bytes | None]]:
     """The member itself or, for a tar, what is in it."""
-    if not archives.is_tar(member.name):
+    if stream is None or not archives.is_tar(member.name):
         yield member, _content(stream, member)
         return
     label = f"{member.url}/{member.name}" if member.offset or member.zipped else member.url
@@ -111,5 +119,5 @@ def _opened(stream: IO[bytes], member: Member) -> contextlib.AbstractContextMana
     return archives.section(stream, member)
 
 
-def _content(stream: IO[bytes], member: Member) -> bytes | None:
+def _content(stream: IO[bytes] | None, member: Member) -> bytes | None:
     return archives.read_member(stream, member) if member.size <= MAX_FILE_BYTES else None

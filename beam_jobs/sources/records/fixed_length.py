@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pydantic
 
-from beam_jobs.formats.compression import Kind, Span, open_stream
+from beam_jobs.formats.compression import Kind, Span, only_looks_like_zlib, open_stream
 from beam_jobs.formats.tfrecord import MAX_RECORD_BYTES
 from beam_jobs.recipe.settings import Settings
 from beam_jobs.source import Plan, Rows, Unit
@@ -26,6 +26,7 @@ from prebatch.format.columns import BYTES, Column
 
 _BLOCK_BYTES = 4 << 20
 _BLOCK_ROWS = 65_536
+_TELLING_FILES = 16  # So many compressed files would hardly all have the size of whole records.
 
 
 class Field(Settings):
@@ -108,12 +109,12 @@ class RecordShape(Settings):
         return self.header_bytes + record * self.placed[0]
 
     def blocks(
-        self, url: str, compression: Kind, span: Span, rows: int, *, is_bare: bool
+        self, url: str, compression: Kind, span: Span, rows: int, *, is_bare: bool, seems_plain: bool
     ) -> Generator[tuple[dict[str, pa.Array], int], None, None]:
         """Yields the columns of `rows` records at a time, with the position. A bare span holds only records."""
         length, placed = self.placed
         header, footer = (0, 0) if is_bare else (self.header_bytes, self.footer_bytes)
-        with open_stream(url, compression, span=span) as stream:
+        with open_stream(url, compression, only_looks_like_zlib if seems_plain else None, span) as stream:
             # Asking for more than a small file has would allocate it all the same.
             most = min(rows * length, span[1] - span[0] + 1) if stream.compression == "none" else rows * length
             total = len(stream.read(header))
@@ -157,7 +158,12 @@ class FixedLength(SplitFiles, RecordShape):
             raise UsageError(f"Two columns would be called {repeated[0]!r}. Rename the field.")
         plan = self.whole_files(self.listing(inputs))
         plan = self._paired(plan) if self.paired else plan
-        units = [Unit(unit.where | {"count": self.count(unit.size)}, unit.size) for unit in plan.units]
+        counts = [self.count(unit.size) for unit in plan.units]
+        add_up = len(counts) >= _TELLING_FILES and None not in counts and self.placed[0] > 1
+        units = [
+            Unit(unit.where | {"count": count, "add_up": add_up}, unit.size)
+            for unit, count in zip(plan.units, counts, strict=True)
+        ]
         return dataclasses.replace(plan, units=sharing.shared(units, self.cuts, reads_files=False))
 
     def cuts(self, unit: Unit, step: int) -> list[tuple[int, int]]:
@@ -206,12 +212,13 @@ class FixedLength(SplitFiles, RecordShape):
             spans = [(shape.start_of(first), shape.start_of(last)) for shape in shapes]
         rows = min(max(_BLOCK_BYTES // sum(shape.placed[0] for shape in shapes), 1), _BLOCK_ROWS)
         with contextlib.ExitStack() as stack:
-            streams = [
-                stack.enter_context(
-                    contextlib.closing(shape.blocks(url, self.compression_of(unit), span, rows, is_bare=is_part))
+            streams = []
+            for shape, url, span in zip(shapes, urls, spans, strict=True):
+                seems_plain = unit.where["add_up"] and shape.count(span[1]) is not None
+                parts = shape.blocks(
+                    url, self.compression_of(unit), span, rows, is_bare=is_part, seems_plain=seems_plain
                 )
-                for shape, url, span in zip(shapes, urls, spans, strict=True)
-            ]
+                streams.append(stack.enter_context(contextlib.closing(parts)))
             for blocks in itertools.zip_longest(*streams, fillvalue=({}, 0)):
                 counts = [max(map(len, columns.values()), default=0) for columns, _ in blocks]
                 if min(counts) != max(counts):

@@ -101,7 +101,7 @@ def _filled(sample: Sample, stream: IO[bytes] | None, wanted: Wanted) -> Sample:
 def _load(contents: dict[str, bytes], stream: IO[bytes] | None, extension: str, member: Member, wanted: Wanted) -> None:
     """Leaves out what would take a sample past the limit."""
     if wanted(extension) and member.size + sum(map(len, contents.values())) <= MAX_FILE_BYTES:
-        contents[extension] = archives.read_member(stream, member) if stream else archives.read_alone(member)
+        contents[extension] = archives.read_member(stream, member)
 
 
 def _at_first_dot(name: str) -> tuple[str, str]:

@@ -110,6 +110,15 @@ def test_several_inputs_share_one_numbering(tmp_path):
     assert all(key.startswith(name) for (_, key), name in found.items())
 
 
+@pytest.mark.parametrize("pack", [dict, lambda files: {"a.tar": tar(files)}, lambda files: {"a.zip": zipped(files)}])
+def test_a_file_that_shrinks_after_planning(tmp_path, pack):
+    files = pack({"cat/1.jpg": photos.jpeg(1)})
+    plan = ImageFolder().plan(str(write(tmp_path, files)))
+    write(tmp_path, {name: data[:600] for name, data in files.items()})
+    with pytest.raises(InputError, match=r"cut short|damaged"):
+        list(ImageFolder().read(plan.units[0]))
+
+
 def test_imagenet_as_three_inputs(tmp_path):
     found, plan = classes_of(ImageNet(), *sorted(photos.official(tmp_path).iterdir()))
     assert found == {key: photos.WNIDS[label] for key, (label, _) in EXPECTED.items()}

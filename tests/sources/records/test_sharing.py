@@ -89,6 +89,13 @@ def test_compressed_files_and_many_files_stay_whole(tmp_path, small_parts):
     assert [len(source.plan(str(tmp_path / name)).units) for name in ("one", "many")] == [1, 17]
 
 
+def test_one_of_many_plain_files_may_start_like_zlib(tmp_path):
+    values = [0x9C78 + number for number in range(32)]
+    photos.write(tmp_path, {f"{value}": np.int64([value] * 4).tobytes() for value in values})
+    source = FixedLength(fields={"x": "int64"})
+    assert [row["x"] for row in rows(source, source.plan(str(tmp_path)))][::4] == values
+
+
 @pytest.mark.parametrize("count", [4, 1000])
 @pytest.mark.parametrize("source", [TFRecord(), TextLines(), FixedLength(record_bytes=2)])
 def test_a_file_cut_between_records_after_planning(tmp_path, small_parts, source, count):
