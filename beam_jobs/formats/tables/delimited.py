@@ -109,9 +109,8 @@ class _Grammar:
         separator, pad = re.escape(dialect.separator.encode()), b" *+" * dialect.padded
         plain = rb"[^%b\r\n]*+" % separator
         cell = rb'(?:%b|(?!")%b)' % (_QUOTED, plain) if dialect.quoted else plain
-        skip = rb'[^"]*' if dialect.quoted else rb"(?s:.*)"
         leading = rb'(?:(?>[^"\r\n]*%b)|%b%b%b)*+' % (separator, pad, cell, separator)
-        self._rows = re.compile(rb"(?:(?>%b[\r\n])|%b%b%b[\r\n])*+" % (skip, leading, pad, cell))
+        self._rows = re.compile(rb'(?:(?>[^"]*[\r\n])|%b%b%b[\r\n])*+' % (leading, pad, cell))
         self._broken = re.compile(rb"%b%b%b[^%b\r\n]" % (leading, pad, _QUOTED, separator))
         self._padding = re.compile(rb"%b(%b[%b\r\n])" % (pad, cell, separator))
         self._dialect = dialect
@@ -119,12 +118,14 @@ class _Grammar:
     def whole_rows(self, data: bytes, *, final: bool) -> int:
         """The length of the sound, complete rows that `data` starts with."""
         limit = len(data) - (not final and data.endswith(b"\r"))  # Its line feed may be still to come.
+        if not self._dialect.quoted or b'"' not in data:
+            return max(data.rfind(b"\n", 0, limit), data.rfind(b"\r", 0, limit)) + 1
         match = self._rows.match(data, 0, limit)
         return match.end() if match else 0
 
     def is_broken(self, row: bytes) -> bool:
         """Whether more of this row would not help, because something follows a closing quote."""
-        return self._dialect.quoted and self._broken.match(row) is not None
+        return self._dialect.quoted and b'"' in row and self._broken.match(row) is not None
 
     def unpad(self, block: bytes) -> bytes:
         return self._padding.sub(rb"\1", block) if self._dialect.padded else block

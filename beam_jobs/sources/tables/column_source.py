@@ -24,7 +24,7 @@ from prebatch.errors import InputError, UsageError
 
 AUTO = "auto"  # The column that is named like the role, if there is one.
 
-_IF_MISSING = ". Set `missing: drop` to filter such rows, or see docs/tables.md for ways to keep them"
+_IF_MISSING = ". Set `missing: drop` to filter such rows or, in `columns`, give the column a `fill` or leave it out"
 
 Where = dict[str, Any]
 

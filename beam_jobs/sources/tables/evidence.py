@@ -21,10 +21,12 @@ _WHOLE = r"^[+-]?\d+$"
 _PATTERNS = {
     "whole": _WHOLE,
     "pointed": r"^[+-]?\d+\.0*$",
+    "grouped": r"^-?[1-9]\d{0,2}\.\d{3}$",
     "numbers": NUMBER,
     "int64": ID["int64"],
     "float64": ID["float64"],
 }
+_AMOUNT = r"^-?[$€£¥] ?-?[\d.,]+$|^-?[\d.,]+ ?[%$€£¥]$"
 _SERIAL = r"^[2-5]\d{4}(\.\d+)?$"  # The years 1954 to 2064, as a spreadsheet counts days.
 _DATE = r"^\d{1,4}[-/.]\d{1,2}[-/.]\d{2,4}"
 _DATE_NAME = re.compile(
@@ -133,7 +135,8 @@ class Evidence:
             self.counts["cells"] += 1
             if len(words := _words(strings)):
                 self.types.setdefault("string", file)
-                self.counts["dates"] += _count(words, _DATE)
+                self.counts.update(strings=len(words), dates=_count(words, _DATE), quoted=_count(words, NUMBER))
+                self.counts["quoted_whole"] += _count(words, _WHOLE)
         if bytes in kinds:
             numbers = cells.filter([type(value) is bytes for value in values]) if len(kinds) > 1 else cells
             self._observe_words(numbers)
@@ -155,6 +158,7 @@ class Evidence:
                 self.counts.update({name: _count(words, pattern) for name, pattern in _PATTERNS.items()})
             if alike < len(words):
                 self.counts.update(bools=_count(words, "^(true|false)$"), dates=_count(words, _DATE))
+                self.counts["amounts"] += _count(words, _AMOUNT)
         if self.counts["dates"] or _DATE_NAME.search(self.column):
             self.counts["serials"] += _count(words, _SERIAL)
 
@@ -194,6 +198,12 @@ class Evidence:
             return "has numbers that look like a spreadsheet's dates, where 45292 stands for 2024-01-01"
         if dtype == "string" and numeric and "string" in self.types:
             return f"has {numeric[0]} values in {self.types[numeric[0]]} and strings in {self.types['string']}"
+        if dtype == "string" and 2 * counts["amounts"] > counts["words"]:
+            return "has numbers with a currency or a percent sign"
+        if dtype == "string" and counts["strings"] == counts["quoted"] > counts["quoted_whole"]:
+            return "has only numbers, but in quotes"
+        if dtype == "float64" and 0 < counts["grouped"] == counts["numbers"] - counts["whole"] < counts["numbers"]:
+            return "has numbers like 1.200, where the point is read as a decimal point"
         if dtype == "float64" and counts["pointed"] and counts["pointed"] + counts["whole"] == counts["numbers"]:
             return None if self.sizes else "has only whole numbers, but written like 1200.0"
         return None
