@@ -49,7 +49,10 @@ class ArrowIpc(TypedReader):
             table = self.table(source, fields)
             parts = table if self.is_stream else map(table.get_batch, range(table.num_record_batches))
             for number, part in enumerate(parts, 1):
-                yield part, source.tell() if self.is_stream else source.seek(0, 2) * number // table.num_record_batches
+                if not self.is_stream:
+                    yield part, source.seek(0, 2) * number // table.num_record_batches
+                else:
+                    yield part, source.tell() if source.seekable() else source.position
 
     def source(self) -> contextlib.AbstractContextManager[Any]:
         return pa.memory_map(self.file) if self.can_map else self.open()

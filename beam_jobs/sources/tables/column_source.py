@@ -104,7 +104,7 @@ class ColumnSource(KnowsSplits):
         if are_all := choices is None:
             survey.ignored += filter(_is_index, survey.columns)
             left_out = {fold(name) for name in (*used, *survey.ignored)}
-            choices = {name.lower(): ColumnChoice(column=name) for name in survey.columns if fold(name) not in left_out}
+            choices = _all_of(survey, [name for name in survey.columns if fold(name) not in left_out], taken)
         for name in choices or ():
             if name in taken or name.startswith("_"):
                 raise UsageError(f"A column cannot be stored as {name!r}. Rename or omit it with `columns`.")
@@ -210,6 +210,22 @@ class ColumnSource(KnowsSplits):
             root=where["root"],
             columns=where["arrays"],
         )
+
+
+def _all_of(survey: Survey, columns: list[str], taken: set[str]) -> dict[str, ColumnChoice]:
+    """Each under its name in lower case. One that starts with `_`, as only the reader's own may, loses that."""
+    for table in survey.tables:
+        spellings: dict[str, str] = {}
+        for column in table.columns:
+            if (other := spellings.setdefault(fold(column), column)) != column:
+                raise InputError(f"{table.file} has both {other!r} and {column!r}. Name them apart in `columns`.")
+    used = taken | {column.lower() for column in columns}
+    choices = {}
+    for column in columns:
+        name = column.lower().lstrip("_")
+        used.add(name := name if name and name not in used else column.lower())
+        choices[name] = ColumnChoice(column=column)
+    return choices
 
 
 def _check_sizes(unit: Unit) -> None:

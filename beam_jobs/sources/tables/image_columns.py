@@ -21,7 +21,9 @@ FILE_NAME = "file_name"  # In the metadata of a Hugging Face image folder. Furth
 
 _NAMED = {
     "depth": re.compile(r"depth|disparity"),
-    "mask": re.compile(r"mask|segm|(^|[^a-z])(seg|gt)($|[^a-z])|annotation|label|trimap|instance|panoptic"),
+    "mask": re.compile(
+        r"mask(?!ed)|segm|(^|[^a-z])(seg|gt)($|[^a-z])|annotation|label(?!l?ed)|trimap|instance|panoptic"
+    ),
 }
 
 
@@ -59,9 +61,7 @@ def plan(
     seen = {name: said[name] or _seen_role(survey, column) for name, column in others.items()}
     if not main and not survey.has("image"):
         unnamed = [name for name in others if said[name] in (None, "image")]
-        photos = (
-            [FILE_NAME] if FILE_NAME in others else [name for name in unnamed if seen[name] == "image"] or unnamed[:1]
-        )
+        photos = [name for name in unnamed if seen[name] == "image"] or unnamed[:1]
         seen |= dict.fromkeys(photos, "image")
         if len(photos) == 1 and renames and photos[0] not in roles:
             main = others.pop(photos[0])
@@ -86,7 +86,7 @@ def _found_in(survey: Survey, columns: Iterable[str]) -> list[str]:
     for column in columns:
         table = survey.having(column)
         kind, feature = table.type(column) or pa.null(), hugging_face.kind(table.feature(column))
-        if feature == "Image" or (is_metadata(table.file) and re.fullmatch(rf"(.+_)?{FILE_NAME}", fold(column))):
+        if feature == "Image" or (is_metadata(table.file) and re.fullmatch(f".+_{FILE_NAME}", fold(column))):
             found.append(column)
         elif is_binary(kind) or (is_file(kind) and not feature):
             data, paths = cells_of(survey.first([column]), column)

@@ -97,20 +97,32 @@ def _files(input: str, root: str, config: str | None, found: Found) -> tuple[hug
     kept = {path: files[path] for path in chosen.splits}
     if any(inputs.SHARD.fullmatch(storage.name(path)) for path in kept):  # Only these must have all their shards.
         inputs.find_files(input, lambda file: inputs.relative(file.url, root) in kept)
-    unsure = [path for path, split in chosen.splits.items() if not split and not tables.is_table_name(path)]
-    others = [kept[path].url for path in kept.keys() - unsure if kept[path].size]
-    if unsure and others:
-        # Beside a table, a JSON file or an array is a further part only if it has the same columns.
-        columns = _columns(min(others))
-        alike = [path for path in unsure[:_MAX_CHECKED] if columns and _columns(kept[path].url) == columns]
-        if left_out := [path for path in unsure if path not in alike] * (len(alike) < len(unsure[:_MAX_CHECKED])):
-            found.warnings.append(
-                f"{kept[left_out[0]].url}{f' and {len(left_out) - 1:,} more' * (len(left_out) > 1)}: not read, since "
-                f"the columns are not those of {min(others)}. To choose the files yourself, give a glob."
-            )
-        for path in left_out:
-            del kept[path]
+    for path in (left_out := _side_files({path: kept[path] for path, split in chosen.splits.items() if not split})):
+        del kept[path]
+    if left_out:
+        found.warnings.append(
+            f"{files[left_out[0]].url}{f' and {len(left_out) - 1:,} more' * (len(left_out) > 1)}: not read, being a "
+            "copy of a table beside it, or having other columns. To choose the files yourself, give a glob."
+        )
     return chosen, kept
+
+
+def _side_files(files: Mapping[str, FileInfo]) -> list[str]:
+    """Beside tables, JSON and arrays are often settings, and Arrow files a cache. Parts have much the same columns."""
+    unsure = [path for path in files if not tables.is_table_name(path) or format_of(path) == "arrow"]
+    others = sorted(files.keys() - unsure)
+    columns = next(filter(None, (_columns(files[path].url) for path in others)), None) if unsure else None
+    if not columns:
+        return []
+    stems = {_EXTENSIONS.sub("", path) for path in others}
+
+    def is_part(path: str) -> bool:
+        own = _columns(files[path].url) or set()
+        return _EXTENSIONS.sub("", path) not in stems and 2 * len(own & columns) > len(own | columns)
+
+    checked = {path: is_part(path) for path in unsure[:_MAX_CHECKED]}
+    rest_are_parts = any(checked.values())
+    return [path for path in unsure if not checked.get(path, rest_are_parts)]
 
 
 def _columns(url: str) -> set[str] | None:

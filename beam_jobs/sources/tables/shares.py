@@ -14,6 +14,7 @@ SHARE_BYTES = 32 << 20
 _MAX_SHARES = 256
 # Where a worker has to decode the rows before its own: in a row group of Parquet, or an .npz file.
 _MAX_IN_ONE_RUN = 8
+_PAGE_ROWS = 1024  # Writers end a page of Parquet only after so many, however large, and it is decoded whole.
 # Text must be read through to number its rows. That pays only for a file that is so large a part of the input.
 _TEXT_PART = 1 / 4
 
@@ -53,7 +54,8 @@ def _cut(table: Table, size: int, step: int) -> Cut:
     most = _MAX_IN_ONE_RUN if isinstance(table.reader, Parquet) or format_of(table.file) == "npz" else _MAX_SHARES
     marks, done = [], Mark()
     for rows, run_size in runs:
-        pieces = min(max(round(run_size / step), 1), most)
+        pages = rows // _PAGE_ROWS if isinstance(table.reader, Parquet) else rows
+        pieces = max(min(round(run_size / step), most, pages), 1)
         marks += [
             Mark(done.index + rows * n // pieces, done.byte + run_size * n // pieces) for n in range(1, pieces + 1)
         ]

@@ -72,6 +72,11 @@ class TableSource(ColumnSource, TextSource, DecodesPhotos):
         plan = self.text_plan(units, survey.files, classes, features if "text" in roles else None)
         return dataclasses.replace(plan, warnings=survey.warnings)
 
+    def find_roles(self, survey: Survey) -> dict[str, str]:
+        roles = super().find_roles(survey)
+        is_image_folder = hugging_face.is_metadata(survey.tables[0].file) and survey.has(image_columns.FILE_NAME)
+        return {"image": image_columns.FILE_NAME} | roles if is_image_folder and self.image_column else roles
+
     def replaced(self, role: str) -> str | None:
         return "label_columns" if role == "label" and self.label_columns else super().replaced(role)
 
@@ -79,8 +84,10 @@ class TableSource(ColumnSource, TextSource, DecodesPhotos):
         return super().likely() + (self.label_columns or [])
 
     def choices(self, survey: Survey) -> dict[str, ColumnChoice] | None:
+        if self.columns is None:
+            return None
         images = {*(found := self._images(survey)), *(f"{name}_{image_columns.FILE_NAME}" for name in found)}
-        return self.columns and {name: choice for name, choice in self.columns.items() if name not in images}
+        return {name: choice for name, choice in self.columns.items() if name not in images}
 
     def wanted(self, table: Table, where: Where) -> list[str]:
         pictures = [column for column, _ in where["pictures"].values()]

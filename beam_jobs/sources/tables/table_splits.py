@@ -51,6 +51,7 @@ def of_parts(parts: Sequence[Part], names: Mapping[str, str]) -> list[str]:
     )
     stems = [fold(part.stem) for part in parts if not part.split]
     guessed = iter(split_names.of_files(stems + [DEFAULT] * (len(stems) < len(parts)), advice, own))
-    return [
-        own.get(fold(part.split), WORDS.get(part.split, part.split)) if part.split else next(guessed) for part in parts
-    ]
+    named = {part.split: WORDS.get(part.split, part.split) for part in parts if part.split}
+    # MMLU has both `dev` and `validation`, which must stay apart.
+    named = {name: usual if list(named.values()).count(usual) == 1 else name for name, usual in named.items()}
+    return [own.get(fold(part.split), named[part.split]) if part.split else next(guessed) for part in parts]

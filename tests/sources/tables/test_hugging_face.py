@@ -59,7 +59,7 @@ def same(result, splits, image="image", label="label"):
 @pytest.mark.parametrize(("image", "label"), [("image", "label"), ("img", "labels")])
 def test_a_downloaded_repository(hf, tmp_path, image, label):
     shards = {"train-00000-of-00002": [2, 0], "train-00001-of-00002": [1], "test-00000-of-00001": [-1, -1]}
-    shards |= {"extra_hard-00000-of-00001": [0]}
+    shards |= {"extra_hard-00000-of-00001": [0], "dev-00000-of-00001": [1], "validation-00000-of-00001": [2]}
     for name, labels in shards.items():
         animals(hf, labels, image, label).to_parquet(tmp_path / "repo" / "data" / f"{name}.parquet")
     saved(tmp_path / "repo", {"README.md": "# Animals", "dataset_infos.json": "{}", ".gitattributes": ""})
@@ -150,6 +150,7 @@ def test_an_image_folder_keeps_its_columns(hf, tmp_path, metadata):
     for name in ("image", "mask", "n"):
         assert result.column(name) == [np.asarray(row[name]).tolist() for row in theirs]
     assert len(result.plan.files) == 5
+    assert read(tmp_path / "in", columns=[]).column("image") == result.column("image")
 
 
 def test_one_metadata_file_above_the_splits(tmp_path):

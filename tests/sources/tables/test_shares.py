@@ -1,6 +1,7 @@
 """A large file is shared among workers, in little memory, and gives what one reader gives."""
 
 import csv
+import gzip
 import json
 import os
 import tracemalloc
@@ -14,11 +15,18 @@ import pytest
 from beam_jobs.formats.tables import batch, open_table, reader
 from beam_jobs.sources.tables import shares, survey
 from beam_jobs.sources.tables.table import TableSource
+from benchmarks import stores
 from prebatch.errors import InputError
 from tests.sources.tables.reading import lines, read, saved
 
 ROWS = [{"text": f'é "{n}"\n{n},x\r\n' * (n % 4), "n": None if n == 250 else n + 0.5} for n in range(300)]
 NAMES = ["t.csv", "t.jsonl", "t.json", "groups.parquet", "one.parquet", "t.feather", "t.arrow", "t.npz", "t.npy"]
+
+
+@pytest.fixture(scope="module")
+def bucket(tmp_path_factory):
+    with stores.serve("gs", tmp_path_factory.mktemp("store")) as store:
+        yield store
 
 
 def write(path):
@@ -48,6 +56,7 @@ def test_shares_give_the_same_rows_keys_and_messages(tmp_path, monkeypatch, name
     whole = read(write(tmp_path / name))
     monkeypatch.setattr(reader, "BLOCK_BYTES", 300)
     monkeypatch.setattr(shares, "SHARE_BYTES", (tmp_path / name).stat().st_size // 7)
+    monkeypatch.setattr(shares, "_PAGE_ROWS", 20)
     shared = read(tmp_path / name)
     assert (len(whole.plan.units), len(shared.plan.units) > 3) == (1, True)
     assert (shared.splits, shared.reasons) == (whole.splits, whole.reasons)
@@ -71,6 +80,20 @@ def test_a_file_that_shrinks_after_planning(tmp_path, monkeypatch, name, count):
         os.truncate(path, size)
         with pytest.raises(InputError, match="cut short"):
             list(source.read(last))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_compressed_file_or_one_on_a_store(tmp_path, monkeypatch, bucket, name):
+    whole = read(write(tmp_path / name))
+    monkeypatch.setattr(reader, "BLOCK_BYTES", 3000)
+    monkeypatch.setattr(shares, "SHARE_BYTES", (tmp_path / name).stat().st_size // 3)
+    assert read(f"{bucket.upload(tmp_path)}/{name}").splits == whole.splits
+    packed = saved(tmp_path, {f"{name}.gz": gzip.compress((tmp_path / name).read_bytes())}) / f"{name}.gz"
+    if name.endswith(("parquet", "feather", "npz")):
+        with pytest.raises(InputError, match=r"Unpack it first|is not a NumPy file"):
+            read(packed)
+    else:
+        assert read(packed).splits == whole.splits
 
 
 def test_planning_opens_few_of_many_files(tmp_path, monkeypatch):

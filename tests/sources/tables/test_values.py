@@ -105,6 +105,15 @@ def test_json_beside_a_table_is_a_part_only_with_the_same_columns(tmp_path):
     result = read(saved(tmp_path, {"a.csv": "n\n1\n", "b.json": '[{"n": 2}]', "config.json": '{"rate": 3}'}))
     assert result.column("n") == [1, 2]
     assert "config.json: not read" in result.plan.warnings[0]
+    pd.read_csv(tmp_path / "a.csv").to_feather(tmp_path / "a.feather")
+    assert read(tmp_path).column("n") == [1, 2]
+
+
+def test_names_that_need_care(tmp_path):
+    assert read(saved(tmp_path, {"t.csv": "_id,n\n1,2\n"})).splits["train"] == [{"key": "t:0", "id": 1, "n": 2}]
+    with pytest.raises(PrebatchError, match="both 'x' and 'X'"):
+        read(saved(tmp_path, {"t.csv": "x,X\n1,2\n"}))
+    assert read(tmp_path, columns={"small": "x", "large": "X"}).column("large") == [2]
 
 
 @pytest.mark.parametrize(
