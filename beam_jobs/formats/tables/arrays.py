@@ -2,7 +2,9 @@
 
 import contextlib
 import dataclasses
+import errno
 import math
+import tokenize
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -23,6 +25,11 @@ MAGIC = b"\x93NUMPY"
 _MAX_HEADER_BYTES = 1 << 20
 _FORTRAN_BYTES = 64 << 20  # Such an array has a row's values far apart, so many rows are fetched at once.
 _HEADERS = {(1, 0): np.lib.format.read_array_header_1_0, (2, 0): np.lib.format.read_array_header_2_0}
+
+_DAMAGE = (
+    *(ValueError, EOFError, SyntaxError, NotImplementedError, OSError),
+    *(tokenize.TokenError, zipfile.BadZipFile, zlib.error),
+)
 
 # A file and, in an .npz, the member.
 Where = Sequence[str]
@@ -198,5 +205,7 @@ def _opened(where: Where) -> Iterator[IO[bytes]]:
 def _blaming(name: str) -> Iterator[None]:
     try:
         yield
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error, NotImplementedError) as error:
+    except _DAMAGE as error:
+        if isinstance(error, OSError) and error.errno != errno.EINVAL:  # Only a seek to nowhere is the file's fault.
+            raise
         raise InputError(f"{name} is damaged or cut short, or is not a NumPy file: {error}.") from None

@@ -76,5 +76,5 @@ def opened(file: str, opener: Opener, head: bytes, *, is_on_disk: bool) -> Arrow
         # Arrow takes the end of the file for the end of the stream, wherever a batch ends.
         if is_stream and can_seek and (source.seek(-len(_STREAM_END), 2), source.read())[1] != _STREAM_END:
             raise InputError(f"{file} is cut short: it lacks the mark that ends an Arrow stream. Fetch it again.")
-    reader.describe(reader.schema)
+        reader.describe(reader.schema)
     return reader

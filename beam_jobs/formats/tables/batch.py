@@ -32,7 +32,7 @@ def is_list(kind: pa.DataType) -> bool:
 
 
 def is_binary(kind: pa.DataType) -> bool:
-    return kind in (pa.binary(), pa.large_binary(), pa.binary_view()) or pa.types.is_fixed_size_binary(kind)
+    return kind in (pa.binary(), pa.large_binary(), pa.binary_view(), pa.uuid()) or pa.types.is_fixed_size_binary(kind)
 
 
 def is_file(kind: pa.DataType) -> bool:
@@ -160,6 +160,8 @@ class Batch:
         if json_values.kinds(values := self.parsed.get(name, ())) & {list, dict}:
             is_nested = np.array([type(value) in (list, dict) for value in values])
             self.note_bad(name, is_nested, "is nested, where a single value is needed")
+        if cells.type == pa.uuid():
+            return pa.array([one and str(one) for one in cells.to_pylist()], pa.string())
         try:
             return cells.cast(pa.string())
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError):

@@ -76,7 +76,7 @@ def plain(cells: pa.Array) -> pa.Array:
         return nested(values.transpose(0, *(axis + 1 for axis in order)))
     if isinstance(kind, pa.Bool8Type):
         return pc.not_equal(cells.storage, 0)
-    if isinstance(cells, pa.ExtensionArray):
+    if isinstance(cells, pa.ExtensionArray) and kind != pa.uuid():
         return plain(cells.storage)
     if pa.types.is_string_view(kind):
         return cells.cast(pa.large_string())

@@ -109,7 +109,7 @@ class Evidence:
         if "unstorable" in self.types:
             raise InputError(
                 f"{self.types['unstorable']}: column {self.column!r} holds what cannot be stored, such as a list of "
-                "images, other nested bytes or Python objects. List the columns to keep in `columns`."
+                "images, complex numbers or Python objects. List the columns to keep in `columns`."
             )
         if shape is None or "json" in self.types or (shape and dtype in TEXTS):
             if choice.length or (choice.type and choice.type not in TEXTS):
@@ -130,6 +130,8 @@ class Evidence:
         for kind, dtype in ((dict, "json"), (bool, "bool")):
             if kind in kinds:
                 self.types.setdefault(dtype, file)
+        if bool in kinds and bytes in kinds:
+            self.types.setdefault("string", file)
         if str in kinds:
             strings = cells.filter([type(value) is str for value in values]) if len(kinds) > 1 else cells
             self.counts["cells"] += 1

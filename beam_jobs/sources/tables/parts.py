@@ -58,6 +58,7 @@ def find(names: Sequence[str], config: str | None, own_splits: Mapping[str, str]
     common = roots[0]
     while not all(f"{root}/".startswith(common.rstrip("/") + "/") for root in roots) and common:
         common = storage.parent(common)
+    numpy: dict[str, dict[str, FileInfo]] = {}  # By root, since several inputs may name the columns of one table.
     for input, root in zip(names, roots, strict=True):
         chosen, files = _files(input, root, config, found)
         if not files:
@@ -68,11 +69,13 @@ def find(names: Sequence[str], config: str | None, own_splits: Mapping[str, str]
             if not file.size and not compression.by_suffix(path):
                 found.notes.append(file)
                 found.warnings.append(inputs.empty_warning(file))
-            elif format_of(path) not in ("npy", "npz"):
+            elif format_of(path) in ("npy", "npz"):
+                numpy.setdefault(root, {})[path] = file
+            else:
                 stem = _EXTENSIONS.sub("", path)
                 found.parts.append(Part((file,), stem, common, chosen.splits[path], None, chosen.classes))
-        numpy = {path: file for path, file in files.items() if file.size and format_of(path) in ("npy", "npz")}
-        found.parts += _array_parts(numpy, common, {*split_names.WORDS, *map(fold, own_splits)})
+    for files in numpy.values():
+        found.parts += _array_parts(files, common, {*split_names.WORDS, *map(fold, own_splits)})
     return found
 
 

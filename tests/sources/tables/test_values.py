@@ -1,6 +1,7 @@
 """No value changes on the way in, and none is lost without a word."""
 
 import bz2
+import contextlib
 import datetime
 import gzip
 import json
@@ -323,6 +324,35 @@ def test_names_of_arrays_tell_splits_and_shards(tmp_path):
     for n in range(2):
         np.save(tmp_path / "parts" / f"rows_{n}", np.array([(n, 0.5)], [("a", "i4"), ("b", "f8")]))
     assert read(tmp_path / "parts").splits == {"train": [{"key": f"{n}:0", "a": n, "b": 0.5} for n in range(2)]}
+
+
+def test_several_inputs_may_be_the_columns_of_one_table(tmp_path):
+    np.save(tmp_path / "x", [1.5])
+    np.save(tmp_path / "y", [2])
+    assert read(tmp_path / "x.npy", tmp_path / "y.npy").splits["train"] == [{"key": "arrays:0", "x": 1.5, "y": 2}]
+
+
+def test_a_uuid_is_a_key(tmp_path):
+    key = "fc924ec6-2101-4ec0-bf3e-ba1b2e0ccf6f"
+    duckdb.sql(f"select '{key}'::uuid as key, '{key}'::uuid as other").write_parquet(str(tmp_path / "t.parquet"))
+    assert read(tmp_path).splits["train"] == [{"key": key, "other": bytes.fromhex(key.replace("-", ""))}]
+
+
+@pytest.mark.parametrize("name", ["polars.arrow", "stream.arrow", "arrow.parquet", "pandas.json", "t.npy", "t.npz"])
+def test_a_changed_byte_is_no_crash_and_a_cut_is_noticed(tmp_path, name):
+    path, random = tmp_path / name, np.random.default_rng(0)
+    if name in WRITERS:
+        WRITERS[name](NESTED, str(path))
+    else:
+        (np.save if name == "t.npy" else np.savez)(path, np.ones((3, 2)))
+    data = path.read_bytes()
+    for at in random.integers(1, len(data), 25).tolist():
+        path.write_bytes(data[:at] + bytes([random.integers(256)]) + data[at + 1 :])
+        with contextlib.suppress(PrebatchError):
+            read(path)
+        path.write_bytes(data[:at])
+        with pytest.raises(PrebatchError):
+            read(path)
 
 
 def test_arrays_that_are_refused(tmp_path):
