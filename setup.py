@@ -9,23 +9,31 @@ from setuptools import find_packages, setup
 HERE = Path(__file__).parent
 KERNELS = runpy.run_path(str(HERE / "prebatch/native/build.py"))["setup_arguments"]()
 READER = (HERE / "reader/requirements.txt").read_text().splitlines()
+# Where these have wheels. Elsewhere the install leaves them out, and the features that need them say so.
+_APPLE = "sys_platform == 'darwin' and platform_machine == 'arm64'"
+HAS_TENSORFLOW = f"python_version < '3.14' and (sys_platform != 'darwin' or {_APPLE})"
+HAS_TRANSFORM = f"python_version < '3.14' and (sys_platform == 'linux' and platform_machine == 'x86_64' or {_APPLE})"
 BUILD = [
     "apache-beam[gcp]>=2.78,<3",
     "array-record>=0.5; sys_platform == 'linux'",
-    "boto3>=1.34",
-    "google-crc32c>=1.5",
+    "boto3>=1.36",
+    "huggingface-hub>=0.34",
+    "jinja2>=3.1",
     "opencv-python-headless>=4.10",
-    "pillow>=11",
+    "pillow>=11.3",
     "protobuf>=6",
     "pydantic>=2.7",
     "pyyaml>=6",
     "scipy>=1.13",
-    "tensorflow>=2.21,<2.22",
-    "tensorflow-transform>=1.21,<1.22",  # beam_jobs/steps/analysis/portable.py replaces some of its private steps.
+    f"tensorflow>=2.21,<2.22; {HAS_TENSORFLOW}",
+    # beam_jobs/steps/analysis/portable.py replaces some of its private steps.
+    f"tensorflow-transform>=1.21,<1.22; {HAS_TRANSFORM}",
+    "tokenizers>=0.21",
     "tqdm>=4.66",
     "zlib-ng>=1.0",
+    "zstandard>=0.22",
 ]
-HUB = ["huggingface-hub", "keras>=3.15,<3.16", "keras-hub", "safetensors"]  # keras-hub does not import with Keras 3.16.
+HUB = ["keras>=3.15,<3.16", "keras-hub", "safetensors"]  # keras-hub does not import with Keras 3.16.
 DEVELOPMENT = [
     "build",
     "datasets",
@@ -35,7 +43,7 @@ DEVELOPMENT = [
     "gcp-storage-emulator",
     "grain",
     "hypothesis",
-    "jax",
+    "jax>=0.8",
     "moto[s3]",
     "mypy",
     "polars",
@@ -45,7 +53,7 @@ DEVELOPMENT = [
     "ruff",
     "scikit-learn",
     "tensorflow-datasets",
-    "tensorflow-text",
+    f"tensorflow-text; {HAS_TENSORFLOW}",
     "types-PyYAML",
     "types-tqdm",
     "webdataset",
@@ -60,7 +68,7 @@ setup(
     packages=find_packages(include=["prebatch*", "transforms*", "beam_jobs*", "runner_configs*"]),
     package_data={"": ["*.yaml", "built_in/*.yaml", "py.typed", "pom.xml", "*.c", "*.h"]},
     install_requires=READER + BUILD,
-    extras_require={"hub": HUB, "dev": DEVELOPMENT},
+    extras_require={"hub": HUB, "jax": ["jax>=0.8"], "torch": ["torch>=2.3"], "dev": DEVELOPMENT},
     entry_points={"console_scripts": ["prebatch = beam_jobs.cli:run_and_exit"]},
     **KERNELS,
 )

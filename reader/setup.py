@@ -18,7 +18,12 @@ setup(
     packages=find_packages(include=["prebatch*"]),
     package_data={"": ["py.typed", "*.c", "*.h"]},
     install_requires=(HERE / "requirements.txt").read_text().splitlines(),
-    extras_require={"s3": ["botocore>=1.34"]},  # 36 MB, which most TPU hosts have no use for.
+    extras_require={
+        "s3": ["botocore>=1.36"],  # 36 MB, which most TPU hosts have no use for.
+        "jax": ["jax>=0.8"],
+        "tensorflow": ["tensorflow"],
+        "torch": ["torch>=2.3"],
+    },
     entry_points={"console_scripts": ["prebatch = prebatch.cli:main"]},
     **KERNELS,
 )
