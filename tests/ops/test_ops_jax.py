@@ -25,6 +25,8 @@ def scenes():
         (f"copy_label|{AUGMENT}|rotate", "s4l", True),
         ("resize_small(16)|crop(12)|normalize", "s4l", True),
         ("resize_small(16)|multi_crop(12)|to_gray(0.5)|standardize", "s4l", False),
+        ("crop(12)|0_to_1|normalize((0.4, 0.5, 0.6), 0.25)", "s4l", True),
+        ("resize(48)|flip_lr|to_uint8", "s4l", True),
         ("crop_inception_preprocess_patches(3, 9)", "s4l", True),
         ("inception_preprocess(9)", "s4l", False),
         ("flip_lr|resize(13, randomize_method)|crop(8)|0_to_1", "s4l", True),
