@@ -1,4 +1,4 @@
-"""Stored bytes and reading CPU for each codec, against a bare libjpeg-turbo decode of the same frames."""
+"""Stored bytes, quality and reading CPU for each codec."""
 
 import argparse
 import functools
@@ -14,12 +14,13 @@ import pyarrow as pa
 import simplejpeg
 
 import prebatch
+from benchmarks import photos as files
 from benchmarks.measure import cpu_seconds
-from tests.coded import write_coded
 from transforms.images import decode_rgb
 
 BATCH = 128
 ROUNDS = 5
+TARGETS = {"blocks": "48 KB; 37.5 dB; 0.2 x `jpeg`", "jpeg 90": "1.2 x a bare decode"}
 
 
 def read_all(ds: prebatch.Dataset) -> None:
@@ -27,24 +28,47 @@ def read_all(ds: prebatch.Dataset) -> None:
         pass
 
 
-def decode_all(frames: list[bytes]) -> None:
-    buffer = np.empty(max(3 * np.prod(simplejpeg.decode_jpeg_header(frame)[:2]) for frame in frames[:BATCH]), np.uint8)
+def decode_all(frames: list[bytes], buffer: np.ndarray) -> None:
     for frame in frames:
         simplejpeg.decode_jpeg(frame, buffer=buffer)
 
 
 def report(name: str, values: list[Any], codec: Any, count: int) -> None:
-    examples = [{"x": value} for value in itertools.islice(itertools.cycle(values), count)]
+    """Prints a row of the table. A codec that has a baseline takes turns with it."""
     with tempfile.TemporaryDirectory() as folder:
-        ds = prebatch.open(write_coded(folder, examples, {"x": codec} if codec else {}, stored_batch=32))
-        shard = next(pathlib.Path(folder).rglob("*.arrow"))
+        ds = written(pathlib.Path(folder, "ours"), values, codec, count)
+        shards = list(pathlib.Path(folder).rglob("*.arrow"))
         jobs: list[Callable[[], None]] = [functools.partial(read_all, ds)]
-        if ds.spec["x"].codec in ("jpeg", "original"):
-            frames = pa.ipc.open_file(shard).read_all()["x"].to_pylist()
-            jobs.append(functools.partial(decode_all, [frame for frame in frames if frame[:2] == b"\xff\xd8"]))
-        ours, *bare = np.median([[cpu_seconds(job) for job in jobs] for _ in range(ROUNDS)], axis=0)
-        against = f"{ours / bare[0]:15.2f}" if bare else ""
-        print(f"{name:8}{describe(codec):12}{shard.stat().st_size / count:11,.0f}{ours / count * 1e6:12.1f}{against}")
+        kind, quality = ds.spec["x"].codec, ""
+        if kind in ("jpeg", "original"):
+            frames = [frame for shard in shards for frame in pa.ipc.open_file(shard).read_all()["x"].to_pylist()]
+            frames = [frame for frame in frames if frame[:2] == b"\xff\xd8"]
+            jobs.append(functools.partial(decode_all, frames, np.empty(max(map(np.size, values)), np.uint8)))
+        elif kind == "blocks":
+            jobs.append(functools.partial(read_all, written(pathlib.Path(folder, "jpeg"), values, "jpeg", count)))
+        if kind in ("jpeg", "blocks"):
+            quality = psnr(ds, values)
+        ours, *other = np.median([[cpu_seconds(job) for job in jobs] for _ in range(ROUNDS)], axis=0)
+        against = f"{ours / other[0]:.2f} x {'`jpeg`' if kind == 'blocks' else 'a bare decode'}" if other else ""
+        size, target = sum(shard.stat().st_size for shard in shards) / count, TARGETS.get(describe(codec), "")
+        cells = (name, describe(codec), f"{size:,.0f}", quality, f"{ours / count * 1e6:.1f}", against, target)
+        print(f"| {' | '.join(cells)} |")
+
+
+def written(folder: pathlib.Path, values: list[Any], codec: Any, count: int) -> prebatch.Dataset:
+    rows = ({"x": values[row % len(values)], "source": row % len(values)} for row in range(count))
+    prebatch.write(rows, str(folder), codecs={"x": codec} if codec else None, stored_batch=32)
+    return prebatch.open(folder)
+
+
+def psnr(ds: prebatch.Dataset, values: list[np.ndarray]) -> str:
+    """The mean of the photos' own figures, and then the figure for all their pixels together."""
+    errors = {}
+    for batch in ds.eval(BATCH):
+        for pixels, source in zip(batch["x"][batch["_mask"]], batch["source"], strict=False):
+            errors[source] = cv2.norm(pixels, values[source], cv2.NORM_L2SQR) / pixels.size / 255**2
+    each = np.array(list(errors.values())).clip(1e-10)
+    return f"{-10 * np.log10(each).mean():.1f}; {-10 * np.log10(each.mean()):.1f}"
 
 
 def describe(codec: Any) -> str:
@@ -61,19 +85,22 @@ def masks(count: int) -> list[np.ndarray]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--photos", type=pathlib.Path, default="../shared/data/imagenet/photos", help="a folder of JPEGs"
-    )
+    files.add_argument(parser)
     parser.add_argument("--text", type=pathlib.Path, default="LICENSE", help="a file of prose")
     parser.add_argument("--rows", type=int, default=1024)
+    parser.add_argument("--blocks", action="store_true", help="measure only the blocks codec")
     options = parser.parse_args()
 
-    photos = [decode_rgb(path.read_bytes()) for path in sorted(options.photos.iterdir())[:BATCH]]
+    photos = [decode_rgb(file) for file in files.load(options.photos, min(options.rows, 256))]
     squeezed = [cv2.resize(photo, (256, 256), interpolation=cv2.INTER_AREA) for photo in photos]
     prose = " ".join(options.text.read_text().split())
     texts = [prose[start : start + 1300] for start in range(0, len(prose), 1300)]  # As long as a film review.
 
-    print(f"{'column':8}{'codec':12}{'bytes/row':>11}{'CPU µs/row':>12}{'/ bare decode':>15}")
+    print("| Column | Codec | Bytes a row | PSNR, dB: mean; pooled | CPU, µs a row | Ratio | Target |")
+    print("|---" * 7 + "|")
+    report("photo", squeezed, "blocks", options.rows)
+    if options.blocks:
+        return
     for codec in (None, "lz4", "zstd", *({"name": "jpeg", "quality": quality} for quality in (75, 90, 95))):
         report("photo", squeezed, codec, options.rows)
     report("photo", photos, "original", options.rows)

@@ -99,9 +99,15 @@ def _decompress(codec: pa.Codec, frame: Frame, expected: int | None = None) -> m
         raise ValueError(f"it holds {size:,} bytes, not {expected:,}")
     _check_size(size)
     try:
-        return memoryview(codec.decompress(frame[LENGTH.size :], size))
+        if codec.name == "lz4":  # Its `decompress` accepts a short frame, and leaves old memory in the rest.
+            data = pa.CompressedInputStream(pa.BufferReader(frame[LENGTH.size :]), "lz4").read_buffer(size + 1)
+        else:
+            data = codec.decompress(frame[LENGTH.size :], size)
     except OSError as error:
         raise ValueError(str(error)) from None
+    if data.size != size:
+        raise ValueError(f"it does not hold the {size:,} bytes that it claims")
+    return memoryview(data)
 
 
 def _check_size(size: int) -> None:
