@@ -7,11 +7,13 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps, PngImagePlugin
 
+import prebatch
 from beam_jobs.formats import writers
 from beam_jobs.sources.images.image_folder import ImageFolder, UnlabelledImages
 from beam_jobs.sources.images.imagenet.imagenet import ImageNet
 from beam_jobs.sources.records.tfrecord import TFRecord
 from prebatch.errors import BadRecordError
+from tests.builds import build
 from tests.photos import encode, picture, write
 from transforms.images import decode_rgb, decode_stored, is_as_decoded
 
@@ -69,6 +71,16 @@ def test_each_source_has_its_default(tmp_path, source, height):
         write(tmp_path, {"n01440764/1.jpg": data})
     (record,) = source.read(source.plan(str(tmp_path)).units[0])
     assert len(source.decode(record)["image"]) == height
+
+
+@pytest.mark.slow
+def test_the_original_codec_gives_turned_photos_back_upright(tmp_path):
+    files = {f"a/{number}.jpg": encode(PICTURE, exif=tagged(number)) for number in (1, 3, 6)}
+    build("image_folder", write(tmp_path / "in", files), tmp_path / "out", preprocess="", codecs={"image": "original"})
+    batch = next(iter(prebatch.open(tmp_path / "out", "train").eval(3, columns=["key", "image"])))
+    assert sorted(batch["key"]) == list(files)
+    for key, image in zip(batch["key"], batch["image"], strict=True):
+        assert np.array_equal(image, as_pillow_shows(files[key]))
 
 
 def with_chunk(png, kind, data, checksum=None):

@@ -12,6 +12,7 @@ from prebatch.errors import InputError
 
 _IMAGE = re.compile(r"\.(jpe?g|jpe|jfif|jp2|png|webp|gif|bmp|tiff?|p[bgnp]m|heic|avif)$", re.IGNORECASE)
 _NOTES = re.compile(r"(\.(txt|md|xml|json|jsonl|[ct]sv|ya?ml|html?|pdf|py|sh|m|mat|md5)|readme|license|copying)$", re.I)
+_CLASS_ID = re.compile(r"n\d{8}")  # Many sets name classes by WordNet id. Such a folder is a class wherever it lies.
 
 Path = tuple[str, ...]
 _Placed = dict[Path, tuple[str, int]]  # For each folder that lies in a split's, that split and its folder's depth.
@@ -36,7 +37,6 @@ class Conventions(NamedTuple):
     """What is known beforehand about a set's names."""
 
     split_folders: bool | None = None  # Whether a folder called `train` is a split. None: if that is beyond doubt.
-    is_class: Callable[[str], object] = lambda name: False  # Whether a folder is a class wherever it lies.
     class_of_file: Callable[[str], str | None] = lambda name: None  # For a file that stands for a class's folder.
 
 
@@ -75,7 +75,7 @@ def classify(members: list[Member], default_split: str, conventions: Conventions
     outside = [member for path in by_folder if placed and path not in placed for member in by_folder[path]]
     result, trained = Classified([], outside, [], set()), set[str]()
     for split in sorted(below, key=lambda name: name != "train"):
-        classes, skipped, doubtful = _classes(below[split], trained, conventions.is_class)
+        classes, skipped, doubtful = _classes(below[split], trained)
         trained = trained if split != "train" else set(filter(None, classes.values()))
         result.found.extend(Found(member, split, classes[path]) for path in classes for member in by_folder[path])
         result.class_parents.update(
@@ -110,7 +110,7 @@ def _split_folders(paths: list[Path], conventions: Conventions) -> _Placed:
         if placed and (is_evident or conventions.split_folders):
             _refuse_aliases(placed)
             if conventions.split_folders is None:
-                _refuse_doubt(placed, firsts.keys() - placed.keys(), conventions.is_class)
+                _refuse_doubt(placed, firsts.keys() - placed.keys())
             return placed
     return {}
 
@@ -126,19 +126,19 @@ def _refuse_aliases(placed: _Placed) -> None:
             )
 
 
-def _refuse_doubt(placed: _Placed, outside: Collection[Path], is_class: Callable[[str], object]) -> None:
+def _refuse_doubt(placed: _Placed, outside: Collection[Path]) -> None:
     """`train/old` beside `bus` and `car` may be a split with one class, or a class with a folder in it."""
     inside: dict[str, set[Path]] = collections.defaultdict(set)
     for path, (split, depth) in placed.items():
         inside[split].add(path[depth + 1 :])
     counts = collections.Counter(name for paths in inside.values() for name in {path[-1] for path in paths if path})
     firsts = collections.Counter(name for paths in inside.values() for name in {path[0] for path in paths if path})
-    if not outside or any(count > 1 or is_class(name) for name, count in (counts | firsts).items()):
+    if not outside or any(count > 1 or _CLASS_ID.fullmatch(name) for name, count in (counts | firsts).items()):
         return
     path, (_, depth) = max(placed.items(), key=lambda pair: len(pair[0]) - pair[1][1])
     others = sorted({other[: depth + 1] for other in outside})
     trained = inside.get("train", set())
-    if len(others) > 1 or len(trained) < 2 or () in trained:
+    if (len(others) > 1 and len(inside) == 1) or len(trained) < 2 or () in trained:
         raise InputError(
             f"Cannot tell whether the folder {'/'.join(path[: depth + 1])!r} is a split, or a class like "
             f"{'/'.join(others[0])!r}. For a class, --set split_folders=false. For a split, "
@@ -146,26 +146,24 @@ def _refuse_doubt(placed: _Placed, outside: Collection[Path], is_class: Callable
         )
 
 
-def _classes(
-    below: dict[Path, Path], trained: set[str], is_class: Callable[[str], object]
-) -> tuple[dict[Path, str | None], int, str | None]:
+def _classes(below: dict[Path, Path], trained: set[str]) -> tuple[dict[Path, str | None], int, str | None]:
     """Each folder's class, how many folders wrap the classes, and a class that looks more like a folder of classes."""
     nested = [path for path in below.values() if path]
     skipped = 0
     while len({path[: skipped + 1] for path in nested}) == 1 and nested[0][skipped] not in trained:
         if all(len(path) == skipped + 1 for path in nested):
-            if trained and not is_class(nested[0][skipped]):  # As in `val/images`, which is no class.
+            if trained and not _CLASS_ID.fullmatch(nested[0][skipped]):  # As in `val/images`, which is no class.
                 skipped += 1
             break
         skipped += 1
         nested = [path for path in nested if len(path) > skipped]
     classes = {
-        folder: next(filter(is_class, path), path[skipped] if len(path) > skipped else None)
+        folder: next(filter(_CLASS_ID.fullmatch, path), path[skipped] if len(path) > skipped else None)
         for folder, path in below.items()
     }
     inside = collections.defaultdict(set)
     for folder, path in below.items():
-        if (name := classes[folder]) and not is_class(name):
+        if (name := classes[folder]) and not _CLASS_ID.fullmatch(name):
             inside[name].add(path[skipped + 1 : skipped + 2])
     doubtful = next((name for name, folders in inside.items() if len(folders) > 1 and () not in folders), None)
     return classes, skipped, doubtful

@@ -3,15 +3,16 @@
 import codecs
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Annotated
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pydantic
 
-from beam_jobs.formats.compression import open_stream
-from beam_jobs.source import Record, Rows, Unit
+from beam_jobs.formats import archives, tfrecord
+from beam_jobs.formats.compression import HEAD_BYTES, open_stream
+from beam_jobs.source import Plan, Record, Rows, Unit
 from beam_jobs.sources import sharing
 from beam_jobs.sources.numbered import numbered_keys
 from beam_jobs.sources.split_files import SplitFiles
@@ -22,6 +23,7 @@ _BLOCK_CHARACTERS = 1 << 20
 _SCAN_BYTES = 1 << 20
 # In these a line feed is always the byte 10, and a line decodes without those before it.
 _BYTEWISE = re.compile(r"utf-8(-sig)?|ascii|iso8859-\d+|cp125\d")
+_BINARY = (b"PAR1\x15", b"ARROW1\0", b"\x93NUMPY", b"\xff\xd8\xff", b"\x89PNG")
 _NOT_TEXT = re.compile("[\x00-\x08\ufffd]")
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
@@ -42,6 +44,21 @@ class TextLines(SplitFiles):
     encoding: Annotated[str, pydantic.AfterValidator(_known_encoding)] = "utf-8-sig"
     header_lines: pydantic.NonNegativeInt = 0
     drop_blank: bool = False
+
+    def plan_several(self, inputs: Sequence[str]) -> Plan:
+        """Looks at the start of one file, for what would otherwise build into nonsense."""
+        plan = super().plan_several(inputs)
+        if url := next((unit.where["url"] for unit in plan.units if unit.size), None):
+            with open_stream(url, self.compression, _looks_like_text) as stream:
+                head = stream.read(HEAD_BYTES)
+            if head.startswith(_BINARY) or archives.starts_with_header(head) or tfrecord.starts_with_record(head):
+                raise InputError(f"{url} is not a text file.")
+            if b"\n" not in head and head.count(b"\r") > 1:
+                plan.warnings.append(
+                    f"The lines of {url} seem to end in a carriage return alone, so they make one row. "
+                    "Save it with LF or CRLF line ends."
+                )
+        return plan
 
     def cuts(self, unit: Unit, step: int) -> Iterator[tuple[int, int]]:
         with open_stream(unit.where["url"], self.compression, _looks_like_text) as stream:

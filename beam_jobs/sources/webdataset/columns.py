@@ -1,7 +1,6 @@
 """Settles a WebDataset's columns from its first samples, and fills them for each sample."""
 
 import collections
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
@@ -84,9 +83,10 @@ class Columns:
                 raise BadRecordError(f"{member.name}, with the rest of its sample: {TOO_LARGE}")
             if name := self.usual(extension):
                 if name not in self.settled:
+                    kind = members.typed(Mapped(member=extension), name, None, []).type
                     raise BadRecordError(
                         f"it has a .{extension}, unlike the first samples. Add {{{name}: {{member: {extension}, "
-                        f"type: TYPE}}}} to `columns`, or {{{name}: null}} to leave those out"
+                        f"type: {kind}}}}} to `columns`, or {{{name}: null}} to leave those out"
                     )
                 if found.setdefault(name, extension) != extension:
                     raise BadRecordError(
@@ -135,8 +135,12 @@ def _sampled(mapped: Mapped, samples: Sequence[Sample]) -> list[Any]:
     having = [sample for sample in samples if any(extension == mapped.member for extension, _ in sample.members)]
     if not mapped.field:
         return list(having)
-    values = []
+    values, problems = [], []
     for sample in having:
-        with contextlib.suppress(BadRecordError, KeyError):  # The build quarantines it.
-            values.append(members.field_of(members.parse_json(sample.contents[mapped.member]), mapped.field))
+        try:
+            values.append(members.field_of(members.parse_json(sample.contents.get(mapped.member, b"")), mapped.field))
+        except BadRecordError as error:  # If others are sound, the build quarantines it.
+            problems.append(f"{sample.key}.{mapped.member} in {sample.members[0][1].url}: {error}.")
+    if problems and not values:
+        raise InputError(problems[0])
     return [value for value in values if value is not None]

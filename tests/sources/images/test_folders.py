@@ -67,7 +67,9 @@ def test_a_class_named_like_a_split_needs_a_choice(tmp_path, names):
     assert "outside the split folders" in " ".join(ImageFolder(split_folders=True).plan(str(tmp_path)).warnings)
 
 
-@pytest.mark.parametrize("names", [["figures/1.png"], ["a/1.png", "b/1.png", *pets("val/")]])
+@pytest.mark.parametrize(
+    "names", [["figures/1.png"], ["a/1.png", "b/1.png", *pets("val/")], ["a/1.png", "b/1.png", "test/1.png"]]
+)
 def test_evident_splits_need_none(tmp_path, names):
     assert ImageFolder().plan(str(write(tmp_path, pets("train/") | named(names)))).classes == ["cat", "dog"]
 
@@ -99,6 +101,11 @@ def test_an_empty_class_folder_is_named(tmp_path, prefix):
         plan = ImageFolder().plan(str(tmp_path / name))
         assert plan.classes == ["cat", "dog"]
         assert ["'cow'" in text and "classes=FILE" in text for text in plan.warnings] == [True]
+
+
+def test_a_folder_named_by_a_wordnet_id_is_a_class_at_any_depth(tmp_path):
+    write(tmp_path, named(["part1/n01440764/1.jpg", "part2/n01443537/1.jpg"]))
+    assert ImageFolder().plan(str(tmp_path)).classes == ["n01440764", "n01443537"]
 
 
 def test_several_inputs_share_one_numbering(tmp_path):

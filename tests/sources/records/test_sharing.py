@@ -14,7 +14,8 @@ from beam_jobs.sources.records.fixed_length import FixedLength
 from beam_jobs.sources.records.tfrecord import TFRecord
 from beam_jobs.sources.text.text_lines import TextLines
 from prebatch.errors import InputError
-from tests import photos
+from tests import photos, stores
+from tests.builds import build, stored_bytes
 
 
 @pytest.fixture(params=[0, 1 << 20], ids=["streamed", "in one request"])
@@ -72,6 +73,13 @@ def test_text_lines(tmp_path, small_parts, encoding, ending):
     ]
 
 
+def test_text_lines_says_what_it_would_misread(tmp_path):
+    photos.write(tmp_path, {"old": b"one\rtwo\r", "packed": photos.tar({"a.txt": b"one"})})
+    assert "carriage return" in TextLines().plan(str(tmp_path / "old")).warnings[0]
+    with pytest.raises(InputError, match="not a text file"):
+        TextLines().plan(str(tmp_path / "packed"))
+
+
 def test_fixed_length_pairs(tmp_path, small_parts):
     values = np.arange(3000, dtype="<i4")
     photos.write(tmp_path, {"x.bin": b"head" * 3 + values.tobytes() + b"foot" * 9, "y.bin": b"h" + (-values).tobytes()})
@@ -109,6 +117,16 @@ def test_a_file_cut_between_records_after_planning(tmp_path, small_parts, source
         rows(source, plan)
 
 
+def test_a_file_on_a_store_takes_one_request(tmp_path):
+    photos.write(tmp_path / "in", {f"{number}": bytes(1 << 20) for number in range(3)})
+    source = FixedLength(record_bytes=1 << 10)
+    with stores.serve("s3", tmp_path) as store:
+        plan = source.plan(store.upload(tmp_path / "in"))
+        before = len(store.proxy.requests)
+        assert sum(len(item.table) for unit in plan.units for item in source.read(unit)) == 3 << 10
+        assert len(store.proxy.requests) - before == 3
+
+
 def test_features_and_splits_are_settled_across_inputs(tmp_path):
     write_records(tmp_path / "train/a", [{"n": [1]}])
     write_records(tmp_path / "test/a", [{"n": [2, 3]}])
@@ -144,3 +162,15 @@ def test_brace_patterns_name_what_braceexpand_does(tmp_path, pattern):
 def test_a_brace_pattern_has_a_limit(tmp_path):
     with pytest.raises(InputError, match="over 1,000,000 names"):
         inputs.find_files(f"{tmp_path}/{{0..99999}}-{{0..99999}}")
+
+
+@pytest.mark.slow
+def test_sharing_a_file_changes_no_stored_byte(tmp_path, monkeypatch):
+    path = write_records(
+        tmp_path / "a", [{"n": [n], "ids": list(range(n % 5)), "s": "x" * (n % 7)} for n in range(900)]
+    )
+    build("tfrecord", path, tmp_path / "whole")
+    monkeypatch.setattr(sharing, "LEAST_BYTES", 1800)  # Some shares are read in bulk, and some record by record.
+    assert len(TFRecord().plan(path).units) > 5
+    build("tfrecord", path, tmp_path / "shared")
+    assert stored_bytes(tmp_path / "shared") == stored_bytes(tmp_path / "whole")

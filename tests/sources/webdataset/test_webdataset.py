@@ -174,7 +174,7 @@ def test_a_sample_that_lacks_a_file(tmp_path, pack):
         ({"1.cls": b"4294967296"}, {}, "is not from 0"),
         ({"1.json": b'{"n": 1.5}'}, {"columns": {"n": {"member": "json.n", "type": "int8"}}}, "does not fit int8"),
         ({"1.json": b'{"n": 300}'}, {"columns": {"n": {"member": "json.n", "type": "int8"}}}, "does not fit int8"),
-        ({f"{n}.cls": b"0" for n in range(600, 0, -1)} | {"1.txt": b""}, {}, "unlike the first samples"),
+        ({f"{n}.cls": b"0" for n in range(600, 0, -1)} | {"1.txt": b""}, {}, "{text: {member: txt, type: string}}"),
     ],
 )
 def test_bad_samples(tmp_path, files, keys, message):
@@ -195,7 +195,9 @@ def test_a_tar_in_no_order_is_refused_not_dropped(tmp_path, count):
         read(write(tmp_path, {"a.tar": tar(files)}), missing="drop")
 
 
-def test_mistakes_in_columns(shards):
+def test_mistakes_in_columns(tmp_path, shards):
+    with pytest.raises(InputError, match=r"1\.json in .*not valid JSON"):
+        read(write(tmp_path / "loose", {"1.json": '{"n": 1,}'}), columns={"n": "json.n"})
     with pytest.raises(InputError, match="no early sample has a field 'scor'"):
         read(shards[0], columns={"score": "json.scor"})
     with pytest.raises(UsageError, match=r"columns\.n\.fill"):

@@ -37,7 +37,7 @@ class Contents:
 
 
 def survey(inputs: Sequence[str], split_folders: bool | None) -> Contents:
-    contents, conventions = Contents(), Conventions(split_folders, WNID.fullmatch, class_of_tar)
+    contents, conventions = Contents(), Conventions(split_folders, class_of_tar)
     files = [_survey(contents, input, conventions) for input in inputs]
     refuse_overlap(inputs, files)
     contents.files = [file for some in files for file in some]
