@@ -7,19 +7,22 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from beam_jobs.launch import estimate, locks, planning, progress, runners
+from beam_jobs.launch import estimate, planning, runners, tidy, watch
 from beam_jobs.launch.estimate import Estimate
+from beam_jobs.launch.planning import Planned
 from beam_jobs.recipe import yaml_files
 from beam_jobs.recipe.keys import Recipe
-from beam_jobs.source import Source, Unit
+from beam_jobs.source import Source
 from beam_jobs.sources import registry
-from beam_jobs.steps import checks, signals
-from beam_jobs.steps import output as outputs
+from beam_jobs.steps import checks
 from beam_jobs.steps.job import Job
 from prebatch import storage
 from prebatch.errors import PrebatchError, UsageError
 from prebatch.format import manifest as manifests
 from prebatch.format.manifest import Manifest
+from prebatch.writer import folder, locks
+
+Path = str | os.PathLike[str]
 
 
 class Outcome(NamedTuple):
@@ -29,75 +32,93 @@ class Outcome(NamedTuple):
 
 
 def build(
-    recipe: str,
-    input: str,
-    output: str,
-    overrides: Mapping[str, Any],
+    recipe: Path,
+    input: Path | Sequence[Path],
+    output: Path,
+    overrides: Mapping[str, Any] | None = None,
     *,
-    runner_config: str = "local",
+    runner_config: Path = "local",
     beam_flags: Sequence[str] = (),
     overwrite: bool = False,
+    force: bool = False,
     show_progress: bool = False,
 ) -> Outcome:
-    input, output = storage.absolute(input), storage.absolute(output)
-    resolved = _resolve(recipe, overrides)
-    flags = [*runners.config_flags(runner_config), *beam_flags]
-    make_runner = functools.cache(
-        lambda: runners.Runner(flags, {"--input": input, "--output": output, **registry.as_json(*resolved)})
-    )
-    if beam_flags or runner_config != "local":  # Otherwise nothing can be wrong, and Beam may not be needed at all.
-        make_runner()
-    job, units = planning.plan(*resolved, input, output)
+    """What `prebatch build` does. `overrides` has what `--set` would, as Python values."""
+    with tidy.process_restored(), storage.patient():
+        inputs, output, resolved = _urls(input), storage.absolute(output), _resolve(recipe, overrides)
+        flags = [*runners.config_flags(os.fspath(runner_config)), *beam_flags]
+        make_runner = functools.cache(
+            lambda: runners.Runner(flags, {"--input": inputs, "--output": [output], **registry.files_of(*resolved)})
+        )
+        if beam_flags or runner_config != "local":  # Otherwise nothing can be wrong, and Beam may not be needed at all.
+            make_runner()
+        planned = planning.plan(*resolved, inputs, output, force)
+        job = planned.job
+        with locks.exclusive(output, storage.name(job.channel.folder)) as is_held:
+            there = folder.current(output, overwrite or force)
+            is_same = bool(there and there.provenance.get("build") == job.fingerprint and not force)
+            if there and not (is_same or overwrite or force):
+                raise UsageError(
+                    f"{output} holds a dataset built from another input or recipe. Pass --overwrite to replace it, "
+                    "or choose another --output."
+                )
+            generation = there.provenance["generation"] if there and is_same else job.generation
+            job = dataclasses.replace(job, generation=generation, replaces=tuple(folder.generations(there)))
+            is_built = bool(there and is_same and folder.is_whole(output, there, overwrite))
+            if not is_built:
+                _run(make_runner(), planned._replace(job=job), show_progress)
+                if template := make_runner().template:
+                    return Outcome(None, template=template)
+            elif there and (updated := checks.reviewed(job, there)) != there:
+                folder.publish(output, updated, job.replaces)
+            manifest = manifests.read(output)
+            if generation not in folder.generations(manifest):  # Clearing by an older one would delete the new files.
+                raise PrebatchError(f"{output} still shows another dataset than was built. Run the same command again.")
+            if is_held():
+                folder.clear(output, manifest)
+        return Outcome(manifest, is_built)
 
-    with locks.exclusive(job) as is_held:
-        there = outputs.current(output, overwrite)
-        if there and there.fingerprint != job.fingerprint and not overwrite:
-            raise UsageError(
-                f"{output} holds a dataset built from another input or recipe. Pass --overwrite to replace it, "
-                "or choose another --output."
-            )
-        job = dataclasses.replace(job, replaces=there.fingerprint if there else None)
-        is_built = bool(there and there.fingerprint == job.fingerprint and outputs.is_whole(output, there, overwrite))
-        if not is_built:
-            _run(make_runner(), job, units, show_progress)
-            if template := make_runner().template:
-                return Outcome(None, template=template)
-        elif there and (updated := checks.reviewed(job, there)) != there:
-            outputs.publish(job, updated)
-        manifest = manifests.read(output)
-        if is_held():
-            outputs.clear(output, manifest)
-    return Outcome(manifest, is_built)
 
-
-def dry_run(recipe: str, input: str, output: str, overrides: Mapping[str, Any]) -> tuple[Estimate, list[str]]:
+def dry_run(
+    recipe: Path, input: Path | Sequence[Path], output: Path, overrides: Mapping[str, Any] | None = None
+) -> tuple[Estimate, list[str]]:
     """Returns an estimate and warnings. It writes nothing."""
-    job, units = planning.plan(*_resolve(recipe, overrides), storage.absolute(input), storage.absolute(output))
-    found = estimate.estimate(job, units)
+    with tidy.process_restored():
+        job, shares, _ = planning.plan(*_resolve(recipe, overrides), _urls(input), storage.absolute(output))
+        found = estimate.estimate(job, shares)
     shortage = estimate.disk_shortage(job.output, found.output_bytes + found.staging_bytes)
     return found, [*job.warnings, *filter(None, [shortage])]
 
 
-def _resolve(recipe: str, overrides: Mapping[str, Any]) -> tuple[Recipe, Source]:
-    return registry.resolve(yaml_files.overridden(yaml_files.read(recipe), overrides))
+def _urls(input: Path | Sequence[Path]) -> list[str]:
+    urls = [storage.absolute(one) for one in ([input] if isinstance(input, str | os.PathLike) else input)]
+    if not urls or len(set(urls)) < len(urls):
+        raise UsageError(f"Give each input once, and at least one: not {urls}.")
+    return urls
 
 
-def _run(runner: runners.Runner, job: Job, units: list[tuple[Unit, bool]], show_progress: bool) -> None:
-    job, is_left_for_later = dataclasses.replace(job, retries=not runner.is_local), False
+def _resolve(recipe: Path, overrides: Mapping[str, Any] | None) -> tuple[Recipe, Source]:
+    return registry.resolve(
+        yaml_files.overridden(yaml_files.read(os.fspath(recipe)), yaml_files.plain(overrides or {}))
+    )
+
+
+def _run(runner: runners.Runner, planned: Planned, show_progress: bool) -> None:
+    channel = dataclasses.replace(planned.job.channel, retries=not runner.is_local)
+    job: Job = dataclasses.replace(planned.job, channel=channel)
+    is_left_for_later = False
     try:
-        tasks = planning.write_plan(job, units)
-        units.clear()  # They can name millions of files.
-        signals.start(job)
-        with progress.watching(job, show_progress):
-            runner.run(job, tasks)
+        tasks = planning.write_plan(planned)
+
+        def construct(pipeline: Any) -> None:
+            from beam_jobs.pipeline import construct
+
+            construct(pipeline, job, tasks)
+
+        judge = estimate.Forecast(job.recipe, job.output if show_progress else None)
+        watch.run(runner, channel, construct, input_bytes=job.input_bytes, show_progress=show_progress, judge=judge)
         is_left_for_later = bool(runner.template)
-    except Exception as error:
-        reason = signals.failure(job)
-        if reason and not os.environ.get("PREBATCH_DEBUG"):
-            raise PrebatchError(reason) from error
-        raise
     finally:
         if not is_left_for_later:
-            signals.stop(job)
-            with contextlib.suppress(OSError):  # What went wrong before matters more.
-                outputs.clear_run(job)
+            with storage.patient(0), contextlib.suppress(OSError):  # What went wrong before matters more.
+                folder.clear_staging(job.output, storage.name(channel.folder))

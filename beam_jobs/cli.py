@@ -5,10 +5,13 @@ import os
 import sys
 import time
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
+from beam_jobs.launch import supervisor
 from prebatch import cli, storage
 from prebatch.errors import unknown
+
+_SUPERVISED = {"build"}  # Commands that run decoders or the user's code.
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -17,7 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def run_and_exit() -> NoReturn:
     """The installed command. After a failure it does not wait for the local runner's other workers."""
-    status = main()
+    status = supervisor.supervised(main) if set(sys.argv[1:2]) & _SUPERVISED else main()
     if status:
         sys.stderr.flush()
         os._exit(status)
@@ -28,7 +31,13 @@ def _add_commands(commands: cli.Commands) -> None:
     build = commands.add_parser("build", help="build a dataset from raw files")
     cli.take_beam_flags(build)
     build.add_argument("recipe", metavar="RECIPE", help="a name from `prebatch recipes`, or a YAML file")
-    build.add_argument("--input", required=True, metavar="PATH", help="a folder, archive, file, glob or URL")
+    build.add_argument(
+        "--input",
+        required=True,
+        action="append",
+        metavar="PATH",
+        help="a folder, archive, file, glob or URL; may repeat",
+    )
     build.add_argument("--output", required=True, metavar="DIR", help="the dataset's folder or URL")
     build.add_argument(
         "--set",
@@ -41,6 +50,7 @@ def _add_commands(commands: cli.Commands) -> None:
         "--runner-config", default="local", metavar="NAME|FILE", help="local (default), flink, dataflow, or YAML"
     )
     build.add_argument("--overwrite", action="store_true", help="replace a different or damaged dataset in DIR")
+    build.add_argument("--force", action="store_true", help="build from scratch, even if nothing seems to have changed")
     build.add_argument("--dry-run", action="store_true", help="estimate examples, bytes and time from a sample")
     build.set_defaults(run=_build)
 
@@ -53,12 +63,24 @@ def _add_commands(commands: cli.Commands) -> None:
     demo.set_defaults(run=_demo)
 
 
-def _build(arguments: argparse.Namespace) -> None:
-    from beam_jobs import build
+def settings(assignments: Sequence[str]) -> dict[str, Any]:
+    """Reads each `--set`. Of two for one key the later counts, as scripts expect, but never without a word."""
     from beam_jobs.recipe import yaml_files
 
+    found: dict[str, Any] = {}
+    for key, value in map(yaml_files.parse_assignment, assignments):
+        for earlier in [name for name in found if f"{name}.".startswith(f"{key}.")]:
+            if (dropped := found.pop(earlier)) != value:
+                cli.warn(f"--set {key}={value} replaces --set {earlier}={dropped}. To give several, write [a, b].")
+        found[key] = value
+    return found
+
+
+def _build(arguments: argparse.Namespace) -> None:
+    from beam_jobs import build
+
     started = time.monotonic()
-    what = arguments.recipe, arguments.input, arguments.output, dict(map(yaml_files.parse_assignment, arguments.set))
+    what = arguments.recipe, arguments.input, arguments.output, settings(arguments.set)
     if arguments.dry_run:
         estimate, warnings = build.dry_run(*what)
         print(estimate, flush=True)
@@ -70,6 +92,7 @@ def _build(arguments: argparse.Namespace) -> None:
         runner_config=arguments.runner_config,
         beam_flags=arguments.beam_flags,
         overwrite=arguments.overwrite,
+        force=arguments.force,
         show_progress=True,
     )
     if outcome.manifest is None:

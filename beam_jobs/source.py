@@ -36,6 +36,7 @@ class Plan:
     classes: list[str] | None = None
     attributes: dict[str, Any] = dataclasses.field(default_factory=dict)  # Kept in the manifest for online ops.
     warnings: list[str] = dataclasses.field(default_factory=list)  # Shown prominently; errors with `strict`.
+    roles: dict[str, str] = dataclasses.field(default_factory=dict)  # Defaults for the recipe's `roles`.
 
 
 @dataclasses.dataclass(frozen=True, slots=True)

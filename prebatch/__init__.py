@@ -1,8 +1,15 @@
-"""The shard format and the training-time reader."""
+"""Writes and reads shuffled, pre-batched datasets."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
 
 from prebatch.errors import BadRecordError, CorruptDataError, InputError, PrebatchError, UsageError
 from prebatch.format.columns import Column
 from prebatch.reader.dataset import Dataset, open
+
+if TYPE_CHECKING:
+    from prebatch.writer.api import write
+    from prebatch.writer.rows import Ragged
 
 __version__ = "0.1.0"
 
@@ -13,6 +20,17 @@ __all__ = [
     "Dataset",
     "InputError",
     "PrebatchError",
+    "Ragged",
     "UsageError",
     "open",
+    "write",
 ]
+
+# Loaded on first use, so that a training host does not wait for them.
+_LATER = {"write": "prebatch.writer.api", "Ragged": "prebatch.writer.rows"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LATER:
+        raise AttributeError(f"module 'prebatch' has no attribute {name!r}")
+    return getattr(importlib.import_module(_LATER[name]), name)

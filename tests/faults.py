@@ -17,7 +17,7 @@ from beam_jobs import (
     cli,
     pipeline,  # noqa: F401
 )
-from beam_jobs.steps import pieces
+from prebatch.writer import pieces
 
 
 def forked(words, output, prepare):
@@ -63,7 +63,7 @@ def with_fault(words, output, fault, operation):
 
 def main():
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs start with it ignored.
-    pieces.PIECE_RECORDS = 32
+    pieces.PIECE_ENTRIES = 32
     for line in sys.stdin:
         request = json.loads(line)
         print(with_fault(**request) if "fault" in request else record(**request), flush=True)

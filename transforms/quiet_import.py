@@ -8,12 +8,14 @@ import threading
 from collections.abc import Iterator
 from types import ModuleType
 
+from prebatch.errors import UsageError
+
 _LOCK = threading.Lock()
 
 
 def with_tensorflow(module: str) -> ModuleType:
     """Imports a module that needs TensorFlow. PREBATCH_DEBUG=1 shows the logs."""
-    with _LOCK:
+    with _LOCK, _naming_what_is_missing():
         # Workers on one machine share its GPU, of which each would otherwise claim all.
         os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
         if "tensorflow" not in sys.modules and not os.environ.get("PREBATCH_DEBUG"):
@@ -22,6 +24,19 @@ def with_tensorflow(module: str) -> ModuleType:
                 importlib.import_module("tensorflow").get_logger().setLevel("ERROR")
                 importlib.import_module("absl.logging").set_verbosity("error")
         return importlib.import_module(module)
+
+
+@contextlib.contextmanager
+def _naming_what_is_missing() -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if error.name not in ("tensorflow", "tensorflow_transform", "tfx_bsl"):
+            raise
+        raise UsageError(
+            f"`analysis` and TensorFlow teachers need {error.name}, which is not installed: it has no package for some "
+            "Pythons and processors. Build on x86-64 Linux with Python 3.11 to 3.13, or leave the key out."
+        ) from None
 
 
 @contextlib.contextmanager

@@ -7,9 +7,9 @@ from typing import Any
 import prebatch
 from beam_jobs.build import build
 from beam_jobs.demo import samples
-from beam_jobs.steps import output as outputs
 from prebatch import cli, storage
 from prebatch.errors import PrebatchError, UsageError
+from prebatch.writer.folder import current
 
 _MARK = "generated-by-prebatch-demo.txt"
 
@@ -41,7 +41,7 @@ def run(output: str) -> None:
 
 def _claim(folder: pathlib.Path, raw: pathlib.Path) -> None:
     """The demo replaces its own earlier files, and must never replace real archives or datasets."""
-    has_data = any(raw.glob("*")) or any(outputs.current(str(folder / name)) for name in ("imagenet", "waymo_open"))
+    has_data = any(raw.glob("*")) or any(current(str(folder / name)) for name in ("imagenet", "waymo_open"))
     if has_data and not (raw / _MARK).exists():
         raise UsageError(f"{folder} holds data that the demo did not write. Choose another --output.")
     storage.write(str(raw / _MARK), b"Everything in this folder is generated, and the next demo replaces it.\n")

@@ -14,11 +14,10 @@ MAX_BYTES = 2 << 30  # About 80 million keys.
 
 
 def read_text(url: str) -> str:
-    data = storage.read(url, 0, MAX_BYTES + 1)
-    if len(data) > MAX_BYTES:
+    if (found := storage.stat(url)) and found.size > MAX_BYTES:
         raise InputError(f"{url} is over the limit of 2 GB for a list.")
     try:
-        return data.decode("utf-8-sig")
+        return storage.read(url, 0, MAX_BYTES).decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise InputError(f"{url} is not UTF-8 text (byte {error.start:,}). Save it as UTF-8.") from None
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-NO_LABEL = -1
+from prebatch.writer.pointers import NO_LABEL
 
 
 def resolve(

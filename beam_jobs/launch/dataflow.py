@@ -1,8 +1,9 @@
 """Checks a Dataflow launch up front. Left to itself, Beam would run `gcloud` for a region and create a bucket."""
 
 import pathlib
+import urllib.parse
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from prebatch import storage
@@ -12,14 +13,14 @@ _REQUIRED = {"project": "ID", "region": "REGION", "temp_location": "gs://BUCKET/
 _SETUP_FILE = pathlib.Path(__file__).parents[2] / "setup.py"
 
 
-def extra_flags(options: Mapping[str, Any], urls: Mapping[str, Any]) -> list[str]:
-    """`urls` holds the input, the output and the recipe's keys."""
+def extra_flags(options: Mapping[str, Any], files: Mapping[str, Sequence[str]]) -> list[str]:
+    """`files` has all that workers must reach, by the flag or key that names it."""
     if missing := [f"--{name}={example}" for name, example in _REQUIRED.items() if not options[name]]:
         raise UsageError(f"Dataflow needs {' and '.join(missing)}. Add that after `--`, or to the runner config.")
     for name in ("temp_location", "staging_location"):
         if options[name] and not options[name].startswith("gs://"):
             raise UsageError(f"--{name} must be a folder in a bucket, such as gs://BUCKET/tmp, not {options[name]}.")
-    for name, url in _local_files(urls):
+    for name, url in ((name, url) for name, urls in files.items() for url in urls if storage.is_local(url)):
         raise UsageError(
             f"Dataflow's workers cannot reach {url} ({name}). Put it in a bucket, or in the workers' image."
         )
@@ -40,10 +41,7 @@ def extra_flags(options: Mapping[str, Any], urls: Mapping[str, Any]) -> list[str
     return [f"--setup_file={_SETUP_FILE}"]
 
 
-def _local_files(values: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    for name, value in values.items():
-        for item in value if isinstance(value, list) else [value]:
-            if isinstance(item, dict):
-                yield from _local_files(item)
-            elif isinstance(item, str) and storage.is_local(item) and (item.startswith("/") or ".py:" in item):
-                yield name, item
+def announcement(options: Mapping[str, Any], job_id: str) -> str:
+    query = urllib.parse.urlencode({"project": options["project"]})
+    path = "/".join(urllib.parse.quote(name, safe="") for name in (options["region"], job_id))
+    return f"Dataflow job {job_id}: https://console.cloud.google.com/dataflow/jobs/{path}?{query}"

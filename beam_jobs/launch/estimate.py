@@ -1,16 +1,22 @@
-"""`build --dry-run`: what a build would take, from a sample of its input."""
+"""What a build will take: from a sample of its input for `--dry-run`, or from how it has gone so far."""
 
 import contextlib
 import dataclasses
 import datetime
 import os
 import shutil
+import sys
 import time
 
+from tqdm import tqdm
+
 from beam_jobs.formats import keylists
+from beam_jobs.launch.planning import Share
+from beam_jobs.launch.progress import Beat
 from beam_jobs.recipe import splits
+from beam_jobs.recipe.keys import Recipe
 from beam_jobs.source import Source, Unit
-from beam_jobs.steps import prepare
+from beam_jobs.steps import checks, items, prepare
 from beam_jobs.steps.job import Job, Task
 from prebatch import storage, threads
 from prebatch.report.summary import size_text
@@ -20,7 +26,8 @@ _SAMPLE_SECONDS = 8.0
 # What staging, ranking and writing add to decoding, and Beam's start: from benchmarks/build.py and text.py.
 _SECONDS_PER_STORED_BYTE = 5e-9
 _SECONDS_PER_ROW = 1e-5
-_START_SECONDS = 5.0
+_START_SECONDS = 3.0
+_ROWS_TO_JUDGE_BY = 32
 
 
 @dataclasses.dataclass
@@ -46,8 +53,11 @@ class Estimate:
         return "\n".join(lines + self.notes)
 
 
-def estimate(job: Job, units: list[tuple[Unit, bool]]) -> Estimate:
-    """Units come sorted by size. Each run of them is judged by its middle one, decoded for a moment."""
+def estimate(job: Job, shares: list[Share]) -> Estimate:
+    """Each run of units of like size is judged by its middle one, decoded for a moment."""
+    units = sorted(
+        ((unit, share.is_unlabelled) for share in shares for unit in share.units), key=lambda pair: -pair[0].size
+    )
     result, recipe = Estimate(cores=threads.cores()), job.recipe
     count, decoding = min(len(units), _UNITS_SAMPLED), 0.0
     for stratum in range(count):
@@ -66,6 +76,29 @@ def estimate(job: Job, units: list[tuple[Unit, bool]]) -> Estimate:
     if splits.relabels(recipe) and splits.unions(recipe):
         result.notes.append("Not counted: the relabelled copy of held-out rows.")
     return result
+
+
+@dataclasses.dataclass
+class Forecast:
+    """Judges a running build: it stops one with too many bad records, and warns of a disk that will be full."""
+
+    recipe: Recipe
+    disk: str | None  # The output folder, until a warning has been given.
+
+    def __call__(self, by_phase: dict[str, list[Beat]]) -> str | None:
+        if not (beats := by_phase.get("Decoding")):
+            return None
+        total = max(beats[0]["total"], 1)
+        done, rows, bad, staged = (sum(beat.get(key, 0) for beat in beats) for key in ("done", "rows", "bad", "bytes"))
+        # The rest of staging is still to be written, and then all of it again as shards.
+        is_telling = staged and done and rows >= _ROWS_TO_JUDGE_BY
+        if self.disk and is_telling and (warning := disk_shortage(self.disk, 2 * staged * total / done - staged)):
+            tqdm.write(f"WARNING: {warning}", sys.stderr)
+            self.disk = None
+        # Until all is read, the number of records is a guess; doubling it keeps a borderline build going.
+        at_most = 2 * rows * total // done if done * 50 > total else sys.maxsize
+        first = next((beat["first_bad"] for beat in beats if beat.get("bad")), None)
+        return checks.too_many_bad(self.recipe, bad, at_most, first)
 
 
 def disk_shortage(output: str, needed: float) -> str | None:
@@ -90,8 +123,8 @@ def _sample(
     """Adds what `size` bytes of input like this unit would give. Returns the seconds to decode them."""
     steps, started, position = prepare.Steps(job.recipe), time.perf_counter(), unit.size
     kept = bad = dropped = stored = 0
-    with contextlib.closing(prepare.routed(job.recipe, source.read(unit), is_unlabelled)) as items:
-        for group in prepare.grouped(items):
+    with contextlib.closing(items.of_units(job.recipe, source, [unit], is_unlabelled)) as stream:
+        for group in steps.grouped(stream):
             prepared = steps.prepare(source, group)
             kept += sum(len(finished.rows) for finished in prepared.finished)
             stored += sum(finished.rows.nbytes for finished in prepared.finished)

@@ -1,56 +1,66 @@
-"""Everything that is settled before a worker starts: checks, units and fingerprints."""
+"""Everything that is settled before a worker starts: checks, tasks and fingerprints."""
 
-import importlib.metadata
 import json
 import uuid
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterator
+from typing import NamedTuple
 
-import xxhash
-
-import prebatch
 from beam_jobs import inputs
 from beam_jobs.formats import keylists
 from beam_jobs.labels import prediction_tables
-from beam_jobs.labels.teacher import files as teacher_files
-from beam_jobs.recipe import plugins, splits
+from beam_jobs.launch import fingerprints
+from beam_jobs.recipe import splits
 from beam_jobs.recipe.keys import HELD_OUT, Recipe
 from beam_jobs.source import Plan, Source, Unit
-from beam_jobs.sources import registry
-from beam_jobs.sources.images.image_folder import UnlabelledImages
-from beam_jobs.steps import checks
-from beam_jobs.steps.job import STAGING, Job, Task
+from beam_jobs.sources import advice, registry
+from beam_jobs.steps import checks, input_watch
+from beam_jobs.steps.job import Job, Task
 from beam_jobs.steps.prepare import Steps
+from beam_jobs.steps.signals import Channel
 from prebatch import ops, storage
 from prebatch.errors import InputError, UsageError, unknown
 from prebatch.format import manifest
-from transforms import quiet_import
+from prebatch.storage import FileInfo
+from prebatch.writer.folder import STAGING
 
-_LIBRARIES = ("numpy", "pyarrow", "opencv-python-headless", "simplejpeg", "pillow")
-# Keys that change no stored byte, and keys that act only after staging.
-_NOT_IN_DATA = {"description", "online", "max_bad", "expected", "strict"}
-_NOT_IN_ROWS = _NOT_IN_DATA | {"stored_batch", "shard_bytes", "labelled", "pseudo_labels", "analysis"}
-# Keys that change nothing of what a teacher sees or says, unless the source reads them.
-_AFTER_DECODING = {"seed", "dialect", "preprocess", "ops", "roles", "codecs"}
-_NOT_IN_PREDICTIONS = {"teacher", "batch_size", "min_confidence", "max_per_class"}
+# Small units are joined into tasks of this share of the input, or of this size: each task costs files and requests.
+_TASKS = 128
+_TASK_BYTES = 128 << 20
 
 
-def plan(recipe: Recipe, source: Source, input: str, output: str) -> tuple[Job, list[tuple[Unit, bool]]]:
-    """Returns the job and its units, largest first, each with whether it is of the `unlabelled` images."""
+class Share(NamedTuple):
+    """The units of one task."""
+
+    units: list[Unit]
+    is_unlabelled: bool  # From the recipe's `unlabelled`, not from its source.
+
+    @property
+    def size(self) -> int:
+        return sum(unit.size for unit in self.units)
+
+
+class Planned(NamedTuple):
+    job: Job
+    shares: list[Share]  # Largest first: a runner that deals them out in turn then ends evenly.
+    files: list[FileInfo]
+
+
+def plan(recipe: Recipe, source: Source, urls: list[str], output: str, force: bool = False) -> Planned:
+    """With `force`, nothing that an earlier build left is used."""
     _check(recipe)
-    own = [storage.join(output, name) for name in (manifest.FILE_NAME, "data", STAGING, "predictions")]
-    if output == input:
-        raise UsageError(f"--output must be another folder than --input, such as {storage.join(input, 'built')}.")
+    own = [storage.join(output, name) for name in (manifest.FILE_NAME, "data", STAGING, "predictions", "versions")]
+    if output in urls:
+        raise UsageError(f"--output must be another folder than --input, such as {storage.join(output, 'built')}.")
     with inputs.setting_aside([*own, *filter(None, [recipe.unlabelled])]):
-        main, extra = source.plan(input), _plan_unlabelled(recipe)
-    if not main.units:
-        raise InputError(
-            f"No input found in {input} for the {recipe.source} source. {' '.join(main.warnings[:1])}".strip()
-        )
+        main, extra = _plan_source(recipe, source, urls), _plan_unlabelled(recipe)
     if shared := {file.url for file in main.files} & {file.url for file in extra.files}:
         raise UsageError(f"{min(shared)} is both in the input and in `unlabelled`. Give them separate folders.")
-    units = [(unit, False) for unit in main.units] + [(unit, True) for unit in extra.units]
-    units.sort(key=lambda pair: -pair[0].size)  # A runner that deals them out in turn then ends evenly.
+    if main.roles:
+        recipe = recipe.model_copy(update={"roles": main.roles | recipe.roles})
+    input_bytes = sum(unit.size for unit in (*main.units, *extra.units))
+    most = min(input_bytes // _TASKS, _TASK_BYTES)
+    shares = [*_shares(main.units, False, most), *_shares(extra.units, True, most)]
+    shares.sort(key=lambda share: -share.size)
 
     classes = main.classes or (keylists.read_classes(recipe.classes) if recipe.classes else None)
     warnings = [*main.warnings, *extra.warnings]
@@ -61,68 +71,75 @@ def plan(recipe: Recipe, source: Source, input: str, output: str) -> tuple[Job, 
         )
     checks.enforce(recipe, warnings)
 
-    keys = registry.as_json(recipe, source)
-    libraries = {"prebatch": prebatch.__version__, **{name: _version(name) for name in _LIBRARIES}}
-    origin = recipe.pseudo_labels
-    raw_input = fingerprint(
-        [*main.files, *extra.files],
-        [(unit.where, unit.size) for unit, _ in units],
-        _contents([recipe.subset, recipe.classes]),
-        [plugins.source_checksum(path) for path in _plugin_paths(recipe)],
-    )
-    teacher = _plan_teacher(recipe, source, raw_input, classes)
-    rows_fingerprint = fingerprint(
-        {key: value for key, value in keys.items() if key not in _NOT_IN_ROWS},
-        origin and (origin.label_key, origin.original_label_key, origin.flag_key),
-        raw_input,
-        [plugins.source_checksum(path) for path in recipe.ops.values()],
-        libraries,
-        manifest.FORMAT_VERSION,
-    )
-    data_fingerprint = fingerprint(
-        rows_fingerprint,
-        {key: value for key, value in keys.items() if key not in _NOT_IN_DATA},
-        _contents([recipe.labelled]),
-        prediction_tables.files(origin.table) if origin and origin.table else None,
-        teacher and teacher["predictions"],
-        _analysis_code(recipe),
-        classes,
-        main.attributes,
-    )
+    keys, files, run = registry.as_json(recipe, source), [*main.files, *extra.files], uuid.uuid4().hex
+    raw_input = fingerprints.of_input(recipe, files, [_described(share) for share in shares])
+    teacher = fingerprints.of_teacher(recipe, source, raw_input, classes)
+    rows = fingerprints.of_rows(recipe, keys, raw_input)
+    whole = generation = fingerprints.of_dataset(recipe, keys, rows, teacher, classes, main.attributes)
+    if force:
+        rows, generation = fingerprints.of(rows, run), fingerprints.of(whole, run)
+        teacher = fingerprints.of_teacher(recipe, source, rows, classes)
+    provenance = {"input": urls[0] if len(urls) == 1 else urls, "libraries": fingerprints.libraries(), "build": whole}
     job = Job(
         output=output,
         keys=keys,
-        rows_fingerprint=rows_fingerprint,
-        fingerprint=data_fingerprint,
-        run=uuid.uuid4().hex,
-        input_bytes=sum(unit.size for unit, _ in units),
-        units=len(units),
+        rows_fingerprint=rows,
+        fingerprint=whole,
+        generation=generation,
+        channel=Channel(storage.join(output, STAGING, run)),
+        input_bytes=input_bytes,
+        tasks=len(shares),
         classes=classes,
         attributes=main.attributes,
-        provenance={"input": input, "libraries": libraries, **({"teacher": teacher} if teacher else {})},
+        provenance=provenance | ({"teacher": teacher} if teacher else {}),
         warnings=warnings,
     )
-    return job, units
+    return Planned(job, shares, files)
 
 
-def write_plan(job: Job, units: list[tuple[Unit, bool]]) -> list[Task]:
+def write_plan(planned: Planned) -> list[Task]:
+    """Empties the lists, which can name millions of files."""
     tasks, offset = [], 0
-    with storage.writing(job.plan_file) as file:
-        for number, (unit, is_unlabelled) in enumerate(units):
-            line = json.dumps(unit.where).encode() + b"\n"
+    with storage.writing(planned.job.plan_file) as file:
+        for number, share in enumerate(planned.shares):
+            line = json.dumps(_described(share)).encode() + b"\n"
             file.write(line)
-            tasks.append(Task(number, offset, len(line), unit.size, is_unlabelled))
+            tasks.append(Task(number, offset, len(line), share.size, share.is_unlabelled))
             offset += len(line)
+    input_watch.record(planned.job.inputs_file, planned.files)
+    planned.shares.clear()
+    planned.files.clear()
     return tasks
 
 
-def fingerprint(*things: Any) -> str:
-    digest = xxhash.xxh3_128()
-    for thing in things:
-        for item in thing if isinstance(thing, list) else [thing]:  # A list can have millions of entries.
-            digest.update(json.dumps(item).encode())
-        digest.update(b"\n")
-    return digest.hexdigest()
+def _described(share: Share) -> list[tuple[object, int]]:
+    return [(unit.where, unit.size) for unit in share.units]
+
+
+def _shares(units: list[Unit], is_unlabelled: bool, most: int) -> Iterator[Share]:
+    joined: list[Unit] = []
+    size = 0
+    for unit in sorted(units, key=lambda unit: -unit.size):
+        joined.append(unit)
+        size += unit.size
+        if size >= most:
+            yield Share(joined, is_unlabelled)
+            joined, size = [], 0
+    if joined:
+        yield Share(joined, is_unlabelled)
+
+
+def _plan_source(recipe: Recipe, source: Source, urls: list[str]) -> Plan:
+    try:
+        found = source.plan(urls[0]) if len(urls) == 1 else source.plan_several(urls)
+        if not found.units:
+            problem = f"No input found in {', '.join(urls)} for the {recipe.source} source."
+            raise InputError(" ".join([problem, *found.warnings[:1]]))
+    except (InputError, UsageError) as error:
+        if hint := next(filter(None, (advice.other_recipe(url, recipe.source) for url in urls)), None):
+            raise type(error)(f"{error} {hint}") from None
+        raise
+    return found
 
 
 def _check(recipe: Recipe) -> None:
@@ -150,50 +167,7 @@ def _check(recipe: Recipe) -> None:
 def _plan_unlabelled(recipe: Recipe) -> Plan:
     if not recipe.unlabelled:
         return Plan([], [])
-    found = UnlabelledImages(split=recipe.training_splits[0]).plan(recipe.unlabelled)
+    found = registry.unlabelled_source(recipe).plan(recipe.unlabelled)
     if not found.units:
         raise InputError(f"No images found in {recipe.unlabelled}, which `unlabelled` names.")
     return found
-
-
-def _plan_teacher(recipe: Recipe, source: Source, raw_input: str, classes: list[str] | None) -> dict[str, str] | None:
-    """Which model it is, and where its predictions go. Library versions are left out: the table is to last."""
-    if not (origin := recipe.pseudo_labels) or not origin.teacher:
-        return None
-    identity = teacher_files.identify(origin.teacher)
-    ignored = _NOT_IN_ROWS | (_AFTER_DECODING - type(source).model_fields.keys())
-    predictions = fingerprint(
-        raw_input,
-        {key: value for key, value in registry.as_json(recipe, source).items() if key not in ignored},
-        origin.model_dump(mode="json", exclude=_NOT_IN_PREDICTIONS, exclude_defaults=True),
-        identity.fingerprint,
-        _contents([recipe.labelled]),
-        classes,
-    )
-    return {**identity._asdict(), "predictions": f"predictions/{predictions}"}
-
-
-def _analysis_code(recipe: Recipe) -> list[str | None]:
-    if not recipe.analysis:
-        return []
-    version = _version("tensorflow-transform")
-    if not recipe.analysis.preprocessing_fn:
-        return [version]
-    quiet_import.with_tensorflow("tensorflow_transform")  # Before the user's file imports it.
-    return [version, plugins.source_checksum(recipe.analysis.preprocessing_fn)]
-
-
-def _plugin_paths(recipe: Recipe) -> list[str]:
-    is_plugin = bool(set(".:") & set(recipe.source))
-    return [*[recipe.source] * is_plugin, *recipe.filters]
-
-
-def _contents(urls: Iterable[str | None]) -> list[str | None]:
-    return [url and xxhash.xxh3_128_hexdigest(storage.read(url)) for url in urls]
-
-
-def _version(library: str) -> str | None:
-    try:
-        return importlib.metadata.version(library)
-    except importlib.metadata.PackageNotFoundError:  # OpenCV comes under several names.
-        return None

@@ -6,13 +6,13 @@ import io
 import logging
 import os
 import socket
+import sys
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from beam_jobs.launch import dataflow
 from beam_jobs.recipe import yaml_files
-from beam_jobs.steps.job import Job, Task
 from prebatch import storage, threads
 from prebatch.errors import PrebatchError, UsageError, unknown
 
@@ -47,9 +47,9 @@ def config_flags(name_or_file: str) -> list[str]:
 class Runner:
     """Checks the options when made, before any work."""
 
-    def __init__(self, flags: Sequence[str], urls: Mapping[str, Any]) -> None:
-        """`urls` holds the input, the output and the recipe's keys, to check that workers can reach them."""
-        self._flags = ["--no_save_main_session", *flags]
+    def __init__(self, flags: Sequence[str], files: Mapping[str, Sequence[str]]) -> None:
+        """`files` has all that workers must reach, by the flag or key that names it."""
+        self._flags = ["--no_save_main_session", "--no_pipeline_type_check", *flags]
         given = _parsed(self._flags)
         kind = (given["runner"] or "direct").rpartition(".")[2].lower().removesuffix("runner")
         if kind not in _RUNNERS:
@@ -59,35 +59,37 @@ class Runner:
         self._workers = given["direct_num_workers"] or threads.cores()
         if self._workers < 0:
             raise UsageError(f"--direct_num_workers must be 0, for all cores, or more, not {self._workers}.")
-        if kind == "dataflow":
-            self._flags += dataflow.extra_flags(given, urls)
+        self._result: Any = None
+        self._dataflow = given if kind == "dataflow" else None
+        if self._dataflow:
+            self._flags += dataflow.extra_flags(given, files)
         elif kind == "portable" and given["job_endpoint"]:
             _check_job_server(given["job_endpoint"])
 
-    def run(self, job: Job, tasks: list[Task]) -> None:
-        with _quiet():
-            import apache_beam as beam
-            from apache_beam.options.pipeline_options import PipelineOptions
+    def run(self, construct: Callable[[Any], None], input_bytes: int) -> None:
+        """`construct` fills the pipeline."""
+        import apache_beam as beam
+        from apache_beam.options.pipeline_options import PipelineOptions
 
-            from beam_jobs.pipeline import construct
-
-            flags = self._local_flags(job) if self.is_local else self._flags
-            pipeline = beam.Pipeline(options=PipelineOptions(flags))
-            construct(pipeline, job, tasks)
-            result = pipeline.run()
-            if self.template:
-                return
-            try:
-                state = result.wait_until_finish()
-            except KeyboardInterrupt:
-                with contextlib.suppress(Exception):
-                    result.cancel()
-                raise
-        if state != "DONE":
+        pipeline = beam.Pipeline(
+            options=PipelineOptions(self._local_flags(input_bytes) if self.is_local else self._flags)
+        )
+        construct(pipeline)
+        self._result = pipeline.run()
+        if self.template:
+            return
+        if self._dataflow:
+            print(dataflow.announcement(self._dataflow, self._result.job_id()), file=sys.stderr, flush=True)
+        if (state := self._result.wait_until_finish()) != "DONE":
             raise PrebatchError(f"The Beam job ended in the state {state}.")
 
-    def _local_flags(self, job: Job) -> list[str]:
-        is_large = self._workers > _MAX_THREADED_WORKERS and job.input_bytes > _MIN_BYTES_FOR_PROCESSES
+    def cancel(self) -> None:
+        if self._result and not self.is_local:
+            with contextlib.suppress(Exception):
+                self._result.cancel()
+
+    def _local_flags(self, input_bytes: int) -> list[str]:
+        is_large = self._workers > _MAX_THREADED_WORKERS and input_bytes > _MIN_BYTES_FOR_PROCESSES
         # `in_memory` runs its workers as threads of this process, with no sockets between them.
         default_mode = f"--direct_running_mode={'multi_processing' if is_large else 'in_memory'}"
         return [default_mode, *self._flags, f"--runner={_LOCAL_RUNNER}", f"--direct_num_workers={self._workers}"]
@@ -95,7 +97,7 @@ class Runner:
 
 def _parsed(flags: list[str]) -> dict[str, Any]:
     """Beam would drop a misspelt flag with a warning that we hide, and exit by itself on a bad value."""
-    with _quiet(), contextlib.redirect_stderr(io.StringIO()) as complaint:
+    with quiet(), contextlib.redirect_stderr(io.StringIO()) as complaint:
         from apache_beam.options.pipeline_options import PipelineOptions
 
         try:
@@ -121,7 +123,7 @@ def _check_job_server(endpoint: str) -> None:
 
 
 @contextlib.contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     """Hides Beam's, gRPC's and TensorFlow's logs. PREBATCH_DEBUG=1 shows them."""
     if os.environ.get("PREBATCH_DEBUG"):
         logging.basicConfig(level=logging.INFO)

@@ -8,6 +8,7 @@ import pydantic
 from beam_jobs.recipe.settings import PseudoLabels, Settings, SideFile, listed
 from prebatch.errors import UsageError, unknown
 from prebatch.reader.dataset import LABELLED_SUFFIX
+from prebatch.writer import cuts
 
 HELD_OUT = "val"
 
@@ -93,8 +94,8 @@ class Recipe(Settings):
     source: str
 
     seed: int = 0
-    stored_batch: Annotated[int, pydantic.Field(ge=1, le=65_536)] | None = None
-    shard_bytes: Annotated[int, pydantic.Field(ge=1, le=2 << 30)] = 256 << 20
+    stored_batch: Annotated[int, pydantic.Field(ge=1, le=cuts.MAX_STORED_BATCH)] | None = None
+    shard_bytes: Annotated[int, pydantic.Field(ge=1, le=2 << 30)] = cuts.SHARD_BYTES
     codecs: dict[str, str | dict[str, Any]] = {}
 
     exif: Literal["apply", "ignore"] | None = None  # None leaves it to the source.
@@ -103,11 +104,13 @@ class Recipe(Settings):
     preprocess: OpStrings = ""
     online: OpStrings = ""
     ops: dict[str, str] = {}
+    depends: Annotated[list[SideFile], pydantic.BeforeValidator(_names)] = []
     roles: dict[str, Literal["image", "mask", "depth"]] = {}
 
     max_bad: Annotated[int | float, pydantic.BeforeValidator(_count_or_fraction)] = 0
     drop_empty_masks: Names = []
     filters: Names = []
+    filters_after_preprocess: Names = []
     subset: SideFile | None = None
     subset_splits: Names = []
 
@@ -125,6 +128,12 @@ class Recipe(Settings):
 
     expected: Expected = Expected()
     strict: bool = False
+
+    @property
+    def plugins(self) -> list[str]:
+        """The import paths of the user's own code that works on records."""
+        own_source = [self.source] if set(".:") & set(self.source) else []
+        return [*own_source, *self.filters, *self.filters_after_preprocess, *self.ops.values()]
 
 
 def validated(kind: type[S], values: dict[str, Any]) -> S:

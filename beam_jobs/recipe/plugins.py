@@ -30,11 +30,22 @@ def load(path: str) -> Any:
 
 
 def source_checksum(path: str) -> str:
-    """Changes when the file that defines a plug-in does."""
+    """Changes when the file that defines a plug-in does, or its code as loaded: a notebook's has no file."""
     plugin = inspect.unwrap(load(path))
-    module = inspect.getmodule(getattr(plugin, "func", plugin))
-    file = getattr(module, "__file__", None)
-    return xxhash.xxh3_64_hexdigest(storage.read(file)) if file else ""
+    plugin = getattr(plugin, "func", plugin)
+    file = getattr(inspect.getmodule(plugin), "__file__", None)
+    members = vars(plugin).values() if isinstance(plugin, type) else [plugin]
+    code = [_spelt_out(member.__code__) for member in members if inspect.isfunction(member)]
+    return xxhash.xxh3_64_hexdigest(
+        (storage.read(file) if file and os.path.isfile(file) else b"") + repr(code).encode()
+    )
+
+
+def _spelt_out(value: Any) -> Any:
+    """The same in every process, which a `repr` of code or of a set is not."""
+    if inspect.iscode(value):
+        return value.co_code, value.co_names, [_spelt_out(constant) for constant in value.co_consts]
+    return sorted(map(repr, value)) if isinstance(value, frozenset) else value
 
 
 def _module_at(file: str) -> ModuleType:

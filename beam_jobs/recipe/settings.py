@@ -14,11 +14,17 @@ def listed(value: Any) -> Any:
     return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
 
 
+class FoundFile(str):
+    """Tells a value that names a file from other text that looks like a path."""
+
+    __slots__ = ()
+
+
 def _existing(url: str) -> str:
     resolved = storage.absolute(url)
     if storage.stat(resolved) is None:
         raise ValueError(f"{resolved} does not exist")
-    return resolved
+    return FoundFile(resolved)
 
 
 # A path or URL that a recipe names. Relative paths start at the working directory.

@@ -1,14 +1,12 @@
 """How the splits that a source reads become stored parts, and parts become the dataset's splits."""
 
 import dataclasses
-import re
 from collections.abc import Collection, Mapping, Sequence
 
 from beam_jobs.recipe.keys import HELD_OUT, Recipe
 from prebatch.errors import UsageError
 from prebatch.reader.dataset import LABELLED_SUFFIX
-
-_SPLIT_NAME = re.compile(r"\w[\w-]{0,99}", re.ASCII)
+from prebatch.writer.target import check_split_name
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,8 +60,7 @@ def arrange(recipe: Recipe, found: Collection[str]) -> dict[str, list[Part]]:
     has_twins = recipe.labelled or recipe.unlabelled or (recipe.pseudo_labels and recipe.pseudo_labels.label_key)
     arranged: dict[str, list[Part]] = {}
     for split in sorted({*found, *unions(recipe)}, key=lambda name: (not is_training(recipe, name), name)):
-        if not _SPLIT_NAME.fullmatch(split):
-            raise UsageError(f"{split[:100]!r} cannot name a split: use letters, digits, _ and -.")
+        check_split_name(split)
         if split in arranged or (split in found and split in unions(recipe)):
             raise UsageError(f"The input has a split called {split}, and so does the recipe's own. Rename one.")
         sources = [member for member in members(recipe, split) if member in found]

@@ -1,6 +1,7 @@
 """Finds a recipe's YAML, parses it safely, and applies `--set`."""
 
 import importlib.resources
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -63,6 +64,20 @@ def parse_assignment(text: str) -> tuple[str, Any]:
     if not equals or not key.strip():
         raise UsageError(f"--set takes KEY=VALUE, not {text!r}.")
     return key.strip(), parse(value, f"--set {key}")
+
+
+def plain(value: Any) -> Any:
+    """A Python caller's value as YAML would give it: a path as text, and a function or class by its import path."""
+    if isinstance(value, Mapping):
+        return {key: plain(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(inner) for inner in value]
+    if callable(value):
+        name = getattr(value, "__qualname__", "<")
+        if "<" in name:
+            raise UsageError(f"Workers cannot find {value!r}. Define it with `def`, outside any other function.")
+        return f"{value.__module__}:{name}"
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def overridden(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

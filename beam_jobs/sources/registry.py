@@ -3,13 +3,17 @@
 import functools
 import importlib
 import pathlib
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from beam_jobs.recipe import plugins
 from beam_jobs.recipe.keys import Recipe, validated
+from beam_jobs.recipe.settings import FoundFile, Settings
 from beam_jobs.source import Source
 from prebatch.errors import UsageError, unknown
+
+_PLUGIN_FILE = re.compile(r".+\.py:\w+")
 
 
 def resolve(values: Mapping[str, Any]) -> tuple[Recipe, Source]:
@@ -34,6 +38,26 @@ def resolve(values: Mapping[str, Any]) -> tuple[Recipe, Source]:
 def as_json(recipe: Recipe, source: Source) -> dict[str, Any]:
     """Every key with its value, in a form that `resolve` takes back."""
     return {**recipe.model_dump(mode="json"), **source.model_dump(mode="json")}
+
+
+def files_of(*groups: Settings) -> dict[str, list[str]]:
+    """By key, the side files and plug-in files that a recipe names."""
+    found: dict[str, list[str]] = {}
+    for key, value in (item for group in groups for item in group):
+        values = value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value]
+        for one in values:
+            if isinstance(one, Settings):
+                found |= files_of(one)
+            elif isinstance(one, FoundFile) or (isinstance(one, str) and _PLUGIN_FILE.fullmatch(one)):
+                found.setdefault(key, []).append(one)
+    return found
+
+
+def unlabelled_source(recipe: Recipe) -> Source:
+    """Reads the further photos that `unlabelled` names."""
+    from beam_jobs.sources.images.image_folder import UnlabelledImages
+
+    return UnlabelledImages(split=recipe.training_splits[0], exif=recipe.exif)
 
 
 def source_class(name: str) -> type[Source]:

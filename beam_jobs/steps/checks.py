@@ -1,15 +1,20 @@
 """What must hold of the input as a whole."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 from beam_jobs.recipe import splits
 from beam_jobs.recipe.keys import HELD_OUT, Recipe
+from beam_jobs.steps import input_watch
 from beam_jobs.steps.job import Job
-from beam_jobs.steps.ledgers import Census
 from prebatch.errors import InputError, UsageError, unknown
 from prebatch.format.manifest import Manifest
-from prebatch.writer import rows
+from prebatch.writer import folder, rows
+from prebatch.writer.census import Staged
+from prebatch.writer.runs import ROWS, Stream
+from prebatch.writer.write_phase import lost_rows
+
+TASKS_STAGED = "tasks staged"  # In the tally.
 
 _USUAL_SPLITS = {"train", "validation", "test"}
 
@@ -25,8 +30,13 @@ def too_many_bad(recipe: Recipe, bad: int, records: float, first: str | None) ->
     )
 
 
-def check_census(census: Census, job: Job) -> Iterator[Census]:
-    recipe = job.recipe
+def check_staged(staged: Staged, job: Job) -> Staged:
+    recipe, census = job.recipe, staged.census
+    if staged.tally.counts[(TASKS_STAGED,)] != job.tasks:
+        raise lost_rows("the input")
+    if changed := input_watch.first_change(job.inputs_file):
+        folder.clear_staging(job.output, job.rows_fingerprint)
+        raise InputError(f"{changed} while the build was reading it. Nothing was published; run it again.")
     if not census.total:
         wanted = f" in the splits {', '.join(recipe.splits)}" if recipe.splits else ""
         raise InputError(f"No input found: {job.provenance['input']} holds no records{wanted}.")
@@ -37,9 +47,9 @@ def check_census(census: Census, job: Job) -> Iterator[Census]:
         if name not in arranged:
             raise InputError(f"`splits` names {name!r}, but the input has no records for it.")
     for name, parts in arranged.items():
-        specs = [census.specs[part.source] for part in parts if part.source in census.specs]
+        specs = [found for part in parts if (found := staged.specs.get(Stream(ROWS, part.source)))]
         for spec, key in specs[1:]:
-            rows.check_same(specs[0][0], spec, specs[0][1], key)
+            rows.check_same(specs[0][0], spec, repr(specs[0][1]), repr(key))
         for spec, _ in specs if parts[0].relabelled else ():
             label = spec.get("label")
             if label is None or label.shape or label.codec or "int" not in label.dtype:
@@ -47,7 +57,7 @@ def check_census(census: Census, job: Job) -> Iterator[Census]:
     if splits.relabels(recipe) and not any(parts[0].relabelled for parts in arranged.values()):
         raise UsageError(f"There is no training split to label among {', '.join(arranged)}. Set training_splits.")
     enforce(recipe, _shortfalls(recipe, {split: census.read(split) for split in census.splits}))
-    yield census
+    return staged
 
 
 def reviewed(job: Job, manifest: Manifest) -> Manifest:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import apache_beam as beam
 from apache_beam.ml.inference.base import ModelHandler, RunInference
 
-from beam_jobs.steps import predict, signals
+from beam_jobs.steps import predict
 from beam_jobs.steps.job import Job, Task
 from transforms import quiet_import
 
@@ -32,11 +32,11 @@ class _Handler(ModelHandler):
 
     def load_model(self) -> "Labeller":
         job = self._job
-        with signals.reporting(job):
-            signals.Heartbeat(job, "predict", "load", self._total_bytes)  # Stops here if another worker has failed.
+        with job.channel.working():
+            job.channel.check()  # Stops here if another worker has failed.
             module = quiet_import.with_tensorflow("beam_jobs.labels.teacher.labeller")
             return module.Labeller(job.provenance["teacher"]["location"], job.recipe.pseudo_labels, job.classes)
 
     def run_inference(self, batch: Sequence[Task], model: "Labeller", inference_args: Any = None) -> list[str]:
-        with signals.reporting(self._job):
+        with self._job.channel.working():
             return [predict.predict_unit(task, self._job, model, self._total_bytes) for task in batch]

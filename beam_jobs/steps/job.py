@@ -8,14 +8,17 @@ from typing import Any, NamedTuple
 from beam_jobs.recipe.keys import Recipe
 from beam_jobs.source import Source, Unit
 from beam_jobs.sources import registry
-from beam_jobs.sources.images.image_folder import UnlabelledImages
-from prebatch import storage
+from beam_jobs.steps.signals import Channel
+from prebatch import storage, threads
+from prebatch.writer.folder import STAGING
+from prebatch.writer.staging import Staging
+from prebatch.writer.write_phase import Write
 
-STAGING = "_staging"
+_MAX_DECODERS = 16
 
 
 class Task(NamedTuple):
-    """Points at one unit in the plan file. Units can list thousands of files, too many for a job graph."""
+    """Points at some units in the plan file. Units can list thousands of files, too many for a job graph."""
 
     number: int
     offset: int
@@ -29,16 +32,16 @@ class Job:
     output: str
     keys: dict[str, Any]  # The resolved recipe.
     rows_fingerprint: str  # Of what shapes staged rows.
-    fingerprint: str  # Of what shapes the dataset.
-    run: str  # Tells this launch from others.
+    fingerprint: str  # Of all that shapes the dataset. The dataset's own fingerprint follows its content instead.
+    generation: str  # Names the folder of the dataset's files.
+    channel: Channel
     input_bytes: int
-    units: int
+    tasks: int
     classes: list[str] | None
     attributes: dict[str, Any]
     provenance: dict[str, Any]
     warnings: list[str]
-    replaces: str | None = None  # The fingerprint of the dataset that was in the output folder at launch.
-    retries: bool = False  # Whether the runner tries failed work again.
+    replaces: tuple[str, ...] = ()  # The generations of the dataset that was in the output folder at launch.
 
     @functools.cached_property
     def _resolved(self) -> tuple[Recipe, Source]:
@@ -53,23 +56,32 @@ class Job:
         return self._resolved[0]
 
     def source(self, task: Task) -> Source:
-        return UnlabelledImages(split=self.recipe.training_splits[0]) if task.is_unlabelled else self._resolved[1]
+        return registry.unlabelled_source(self.recipe) if task.is_unlabelled else self._resolved[1]
 
-    def unit(self, task: Task) -> Unit:
-        return Unit(json.loads(storage.read(self.plan_file, task.offset, task.length)), task.size)
+    def units(self, task: Task) -> list[Unit]:
+        return [Unit(*unit) for unit in json.loads(storage.read(self.plan_file, task.offset, task.length))]
+
+    def decoder_threads(self, task: Task) -> int:
+        """As many as the task's share of the input is worth: a lone gzip stream gets every core."""
+        cores = threads.cores()
+        return max(min(round(2 * cores * task.size / max(self.input_bytes, 1)), cores, _MAX_DECODERS), 1)
 
     @property
-    def staging(self) -> str:
+    def checkpoints(self) -> str:
         return storage.join(self.output, STAGING, self.rows_fingerprint)
 
     @property
-    def run_folder(self) -> str:
-        return storage.join(self.output, STAGING, self.run)
+    def staging(self) -> Staging:
+        return Staging(self.channel.folder, self.checkpoints)
+
+    @property
+    def write(self) -> Write:
+        return Write(self.staging, self.output, self.generation, len(self.classes or ()))
 
     @property
     def plan_file(self) -> str:
-        return storage.join(self.run_folder, "plan.jsonl")
+        return storage.join(self.channel.folder, "plan.jsonl")
 
-    def data_path(self, name: str) -> str:
-        """Where a file of the dataset goes, relative to the output."""
-        return f"data/{self.fingerprint}/{name}"
+    @property
+    def inputs_file(self) -> str:
+        return storage.join(self.channel.folder, "inputs.jsonl")

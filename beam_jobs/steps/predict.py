@@ -12,14 +12,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from beam_jobs.formats import keylists
-from beam_jobs.labels import prediction_tables
+from beam_jobs.labels import joining, prediction_tables
 from beam_jobs.labels.classes import whole_number
 from beam_jobs.labels.teacher import views
 from beam_jobs.recipe import splits
 from beam_jobs.source import Record, Rows, Source
-from beam_jobs.steps import pointers, prepare
+from beam_jobs.steps import items, prepare
+from beam_jobs.steps.items import Item
 from beam_jobs.steps.job import Job, Task
-from beam_jobs.steps.prepare import Item
 from beam_jobs.steps.signals import Heartbeat
 from prebatch import storage, threads
 from prebatch.errors import InputError, UsageError
@@ -38,7 +38,7 @@ def folder(job: Job) -> str:
 
 
 def part(job: Job, unit: int) -> str:
-    return storage.join(folder(job), f"part-{unit:05d}-of-{job.units:05d}.parquet")
+    return storage.join(folder(job), f"part-{unit:05d}-of-{job.tasks:05d}.parquet")
 
 
 def unfinished(job: Job, tasks: list[Task]) -> list[Task]:
@@ -54,7 +54,7 @@ def description(job: Job) -> dict[str, Any]:
 
 def predict_unit(task: Task, job: Job, labeller: "Labeller", total_bytes: int) -> str:
     """Batches never span units, so that no prediction depends on how units were dealt to workers."""
-    heartbeat = Heartbeat(job, "predict", str(task.number), total_bytes)
+    heartbeat = Heartbeat(job.channel, "Labelling", task.number, total_bytes, items.name_of(job.units(task)))
     batches, done = [], 0
     with contextlib.closing(_viewed(job, task, labeller)) as stream:
 
@@ -90,15 +90,18 @@ def _write_part(job: Job, task: Task, table: pa.Table, how: dict[str, Any]) -> N
 def _viewed(job: Job, task: Task, labeller: "Labeller") -> Generator[tuple[int, list[Viewed]]]:
     """Decodes ahead of the model, in as many threads as the unit's share of the input is worth."""
     trained_on = splits.trained_on(job.recipe)
-    as_decoded = prepare.Steps(job.recipe.model_copy(update={"preprocess": "", "codecs": {}}))
+    as_decoded = prepare.Steps(
+        job.recipe.model_copy(update={"preprocess": "", "codecs": {}, "filters_after_preprocess": []})
+    )
     look = functools.partial(_look, job, job.source(task), as_decoded, labeller)
-    decoders = prepare.decoder_threads(job, task)
-    items = (item for item in prepare.items(job, task) if item.split in trained_on)
-    yield from threads.mapped(look, _few_at_a_time(items, labeller.photos_at_once), decoders)
+    decoders = job.decoder_threads(task)
+    stream = items.of_units(job.recipe, job.source(task), job.units(task), task.is_unlabelled)
+    groups = as_decoded.grouped(item for item in stream if item.split in trained_on)
+    yield from threads.mapped(look, _few_at_a_time(groups, labeller.photos_at_once), decoders)
 
 
-def _few_at_a_time(items: Iterator[Item], count: int) -> Iterator[list[Item]]:
-    for group in prepare.grouped(items):
+def _few_at_a_time(groups: Iterator[list[Item]], count: int) -> Iterator[list[Item]]:
+    for group in groups:
         yield from (group[start : start + count] for start in range(0, len(group), count))
 
 
@@ -112,7 +115,7 @@ def _look(
         for _, rows, found in as_decoded.prepare(source, [item]).finished:
             keys = rows["key"].to_pylist()
             found["is_labelled"] = [key in listed or splits.is_labelled_by_default(job.recipe) for key in keys]
-            for row in np.flatnonzero(~pointers.has_usable_label(found)):
+            for row in np.flatnonzero(~joining.has_usable_label(found)):
                 viewed.append((keys[row], labeller.views_of(_photo(rows[row : row + 1], item))))
     return group[-1].position, viewed
 

@@ -1,48 +1,36 @@
-"""From a unit's raw records to finished rows: route, decode, filter and preprocess."""
+"""From raw records to finished rows: decode, filter and preprocess."""
 
+import collections
 import dataclasses
-from collections.abc import Generator, Iterable, Iterator
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import xxhash
 
-from beam_jobs.formats import keylists
-from beam_jobs.labels.rules import NO_LABEL
-from beam_jobs.recipe import plugins, splits
+from beam_jobs.labels import joining
+from beam_jobs.recipe import plugins
 from beam_jobs.recipe.keys import HELD_OUT, Recipe
-from beam_jobs.source import CONFIDENCE, LABELLED, PREDICTION, Example, Filtered, Record, Rows, Source
-from beam_jobs.steps import pointers
-from beam_jobs.steps.job import Job, Task
-from prebatch import threads
-from prebatch.errors import BadRecordError, InputError, PrebatchError
+from beam_jobs.source import Example, Filtered, Record, Rows, Source
+from beam_jobs.steps.items import Item
+from prebatch.errors import BadRecordError, InputError, PrebatchError, describe
 from prebatch.format.columns import DEFAULT_ROLES
 from prebatch.reader.dataset import ops_for_split
 from prebatch.writer import rows
+from prebatch.writer.census import Dropped
 from transforms import encoders, filters
 from transforms.preprocess import Preprocess
-
-Item = Record | Rows
-
-NOT_IN_SUBSET = "not_in_subset"
 
 # A group is one task for a decoder thread.
 _GROUP_RECORDS = 32
 _GROUP_BYTES = 8 << 20
-_MAX_DECODERS = 16
 
-
-class Dropped(NamedTuple):
-    split: str
-    key: str
-    file: str
-    reason: str
-    is_bad: bool  # Quarantined, as opposed to filtered.
+Filter = Callable[[Example], bool]
 
 
 class Finished(NamedTuple):
-    """Rows of one split, each with its pointer, in shuffle order."""
+    """Rows of one split, each with its pointer."""
 
     split: str
     rows: pa.RecordBatch
@@ -64,7 +52,9 @@ class Steps:
 
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
-        self._filters = {path.replace(":", ".").rpartition(".")[2]: plugins.load(path) for path in recipe.filters}
+        self._filters = _loaded(recipe.filters, recipe.filters_after_preprocess)
+        self._late_filters = _loaded(recipe.filters_after_preprocess, recipe.filters)
+        self._record_bytes = _GROUP_BYTES  # Decoded, as last seen. Small files can decode to huge rows.
         self._encoders = {name: encoders.encoder(setting) for name, setting in recipe.codecs.items()}
         own_ops = {name: plugins.load(path) for name, path in recipe.ops.items()}
         specs = recipe.preprocess.values() if isinstance(recipe.preprocess, dict) else [recipe.preprocess]
@@ -83,7 +73,8 @@ class Steps:
     def prepare(self, source: Source, group: list[Item]) -> Prepared:
         prepared = Prepared(len(group), group[-1].position)
         examples: dict[str, list[Example]] = {}
-        for item in group:
+        in_bulk = not any(self._works_on_examples(split) for split in {item.split for item in group})
+        for item in _joined(group) if in_bulk else group:
             if isinstance(item, Rows) and not self._works_on_examples(item.split):
                 prepared.finished.append(self._finish(item.split, rows.from_table(item.table)))
                 continue
@@ -93,12 +84,29 @@ class Steps:
                     prepared.dropped.append(outcome)
                 else:
                     examples.setdefault(record.split, []).append(outcome)
+        self._record_bytes = max((_bytes_of(kept[-1]) for kept in examples.values()), default=1)
         for split, kept in examples.items():
             prepared.finished.append(self._finish(split, rows.from_examples(kept, self._encoders)))
         return prepared
 
+    def grouped(self, stream: Iterable[Item]) -> Iterator[list[Item]]:
+        group: list[Item] = []
+        records = size = 0
+        for item in stream:
+            group.append(item)
+            if isinstance(item, Record):
+                records, size = records + 1, size + max(item.size, self._record_bytes)
+            else:  # Work on single examples may make them far larger.
+                size += _GROUP_BYTES if self._works_on_examples(item.split) else 8 * item.table.get_total_buffer_size()
+            if records == _GROUP_RECORDS or size >= _GROUP_BYTES:
+                yield group
+                group, records, size = [], 0, 0
+        if group:
+            yield group
+
     def _works_on_examples(self, split: str) -> bool:
-        return bool(self.preprocess(split) or self._filters or self._encoders or split in self._recipe.drop_empty_masks)
+        has_filters = self._filters or self._late_filters or split in self._recipe.drop_empty_masks
+        return bool(self.preprocess(split) or self._encoders or has_filters)
 
     def _example(self, record: Record, source: Source | None) -> Example | Dropped:
         try:
@@ -109,90 +117,55 @@ class Steps:
             example = {**(source.decode(record) if source else record.payload), "key": record.key}
             if record.split in self._recipe.drop_empty_masks and filters.has_empty_mask(example):
                 raise Filtered("empty_mask")
-            for name, keeps in self._filters.items():
-                if not keeps(example):
-                    raise Filtered(name)
-            return {**self.preprocess(record.split)(example), "key": record.key}
+            _apply(self._filters, example)
+            example = {**self.preprocess(record.split)(example), "key": record.key}
+            _apply(self._late_filters, example)
+            return example
         except (Filtered, BadRecordError) as error:
             return Dropped(record.split, record.key, record.file, str(error), isinstance(error, BadRecordError))
-        except Exception as error:
+        except (Exception, SystemExit) as error:
+            where = f"At record {record.key} of {record.file}."
+            if isinstance(error, StopIteration):  # Any loop above would take it for the end of the records.
+                raise PrebatchError(f"{describe(error)} {where}") from error
             if not isinstance(error, PrebatchError) or record.key not in str(error):
-                error.add_note(f"At record {record.key} of {record.file}.")
+                error.add_note(where)
             raise
 
     def _finish(self, split: str, batch: pa.RecordBatch) -> Finished:
-        """Moves what steers labelling into the pointers, and sorts."""
         if "key" not in batch.schema.names or batch["key"].type != pa.string():
             raise InputError("A source's rows need a string column called `key`.")
-        found = pointers.blank(batch["key"].to_pylist(), self._recipe.seed)
-        if "label" in batch.schema.names and pa.types.is_integer(batch["label"].type):
-            labels = batch["label"].to_numpy()
-            found["label"] = np.where(labels == labels.astype(np.int32), labels, np.int32(NO_LABEL))
-        for name, field in ((PREDICTION, "prediction"), (CONFIDENCE, "confidence"), (LABELLED, "is_labelled")):
-            if name in batch.schema.names:
-                found[field] = batch[name].to_numpy(zero_copy_only=False)
-                batch = batch.drop_columns(name)
-        found["size"] = rows.sizes(batch)
-        order = np.argsort(found["hash"])
-        return Finished(split, batch.take(order), found[order])
+        return Finished(split, *joining.with_pointers(batch, self._recipe))
 
 
-def items(job: Job, task: Task) -> Iterator[Item]:
-    return routed(job.recipe, job.source(task).read(job.unit(task)), task.is_unlabelled)
+def _loaded(paths: Sequence[str], others: Sequence[str]) -> dict[str, Filter]:
+    """Filters by the name under which they are counted: the function's, or the whole path if two share that."""
+    names = {path: path.replace(":", ".").rpartition(".")[2] for path in (*paths, *others)}
+    uses = collections.Counter(names.values())
+    return {names[path] if uses[names[path]] == 1 else path: plugins.load(path) for path in paths}
 
 
-def routed(recipe: Recipe, stream: Iterable[Item], is_unlabelled: bool) -> Generator[Item]:
-    """A unit's items after the rules that need only a key: `holdout`, `splits` and `subset`."""
-    holdout = None if is_unlabelled else recipe.holdout
-    subset = keylists.key_set(recipe.subset) if recipe.subset and not is_unlabelled else None
-    limited = set(recipe.subset_splits or splits.trained_on(recipe)) if subset else set()
-
-    def split_of(split: str, key: str) -> str:
-        # No seed enters the hash, so the same images are held out in every build.
-        if holdout and split == recipe.training_splits[0] and xxhash.xxh3_64_intdigest(key.encode()) < holdout * 2**64:
-            return HELD_OUT
-        return split
-
-    def is_left_out(split: str, key: str) -> bool:
-        return subset is not None and split in limited and key not in subset
-
-    for item in stream:
-        if isinstance(item, Record):
-            split = split_of(item.split, _checked_key(item))
-            if is_left_out(split, item.key):
-                item = Record(split, item.key, item.file, position=item.position, filtered=NOT_IN_SUBSET)
-            if splits.is_wanted(recipe, split):
-                yield item if split == item.split else dataclasses.replace(item, split=split)
-        elif holdout or subset:
-            keys = item.table["key"].to_pylist()
-            routes = np.array([split_of(item.split, key) for key in keys])
-            for split in filter(lambda name: splits.is_wanted(recipe, name), np.unique(routes).tolist()):
-                left_out = np.array([is_left_out(split, key) for key in keys])
-                for row in np.flatnonzero((routes == split) & left_out):
-                    yield Record(split, keys[row], item.file, position=item.position, filtered=NOT_IN_SUBSET)
-                if (kept := (routes == split) & ~left_out).any():
-                    yield dataclasses.replace(item, split=split, table=item.table.filter(kept))
-        elif len(item.table) and splits.is_wanted(recipe, item.split):
-            yield item
+def _apply(named: dict[str, Filter], example: Example) -> None:
+    for name, keeps in named.items():
+        if not keeps(example):
+            raise Filtered(name)
 
 
-def decoder_threads(job: Job, task: Task) -> int:
-    """As many as the unit's share of the input is worth: a lone gzip stream gets every core."""
-    cores = threads.cores()
-    return max(min(round(2 * cores * task.size / max(job.input_bytes, 1)), cores, _MAX_DECODERS), 1)
+def _joined(group: list[Item]) -> Iterator[Item]:
+    """Makes one table of small neighbours, as many small files give."""
+
+    def sort(item: Item) -> object:
+        return (item.split, item.table.schema) if isinstance(item, Rows) else None
+
+    for kind, alike in itertools.groupby(group, sort):
+        found = list(alike)
+        if kind and found[1:]:
+            tables = [item.table for item in found if isinstance(item, Rows)]
+            found = [Rows(found[0].split, pa.concat_tables(tables), found[0].file)]
+        yield from found
 
 
-def grouped(stream: Iterable[Item]) -> Iterator[list[Item]]:
-    group: list[Item] = []
-    size = 0
-    for item in stream:
-        group.append(item)
-        size += item.size if isinstance(item, Record) else _GROUP_BYTES
-        if len(group) == _GROUP_RECORDS or size >= _GROUP_BYTES:
-            yield group
-            group, size = [], 0
-    if group:
-        yield group
+def _bytes_of(example: Example) -> int:
+    return sum(len(one) if isinstance(one, str | bytes) else getattr(one, "nbytes", 8) for one in example.values())
 
 
 def _records(item: Item) -> Iterable[Record]:
@@ -200,11 +173,3 @@ def _records(item: Item) -> Iterable[Record]:
         return [item]
     examples = rows.to_examples(rows.from_table(item.table))
     return (Record(item.split, example["key"], item.file, example) for example in examples)
-
-
-def _checked_key(record: Record) -> str:
-    try:
-        record.key.encode()
-    except (UnicodeEncodeError, AttributeError):
-        raise InputError(f"The key {record.key!r} in {record.file!r} is not UTF-8 text. Rename it.") from None
-    return record.key

@@ -4,85 +4,130 @@ Beam shows no metrics while its local runner works, and cannot stop one worker w
 """
 
 import contextlib
+import dataclasses
+import functools
 import json
+import os
+import pathlib
 import time
 from collections.abc import Iterator
 from typing import Any
 
-from beam_jobs.steps.job import Job
-from prebatch import __version__, storage
+import xxhash
+
+from prebatch import storage
 from prebatch.errors import PrebatchError, UsageError, describe
+from prebatch.writer import locks
 
 HEARTBEAT_SUFFIX = ".heartbeat"
+LAST = "last"  # In the name of a task's last heartbeat.
 GO = "go"
+
+_PACKAGES = "prebatch", "transforms", "beam_jobs"
+_FORWARDED = "PREBATCH_RETRIES", "PREBATCH_TIMEOUT", "PREBATCH_BILLING_PROJECT", "PREBATCH_REQUESTER_PAYS"
 
 
 class Stopped(Exception):
-    """The build is being stopped for a reason that is reported elsewhere."""
+    """The job is being stopped for a reason that is reported elsewhere."""
 
 
-def interval(job: Job) -> float:
-    return 0.25 if storage.is_local(job.output) else 5.0
+@functools.cache
+def code_version() -> str:
+    """A checksum of prebatch's own code, which changes whenever a version number should have."""
+    root, digest = pathlib.Path(__file__).parents[2], xxhash.xxh3_64()
+    for file in sorted(file for package in _PACKAGES for file in (root / package).rglob("*.py")):
+        digest.update(file.read_bytes())
+    return digest.hexdigest()
 
 
-def start(job: Job) -> None:
-    """Workers go on for as long as this file exists."""
-    storage.write(_go_file(job), b"")
+def _forwarded() -> dict[str, str]:
+    return {name: os.environ[name] for name in _FORWARDED if name in os.environ}
 
 
-def stop(job: Job, reason: str | None = None) -> None:
-    with contextlib.suppress(OSError, PrebatchError):
-        if reason and storage.stat(_go_file(job)):
-            storage.write(_failure_file(job), reason.encode(errors="replace"))
-    with contextlib.suppress(OSError, PrebatchError):
-        storage.remove(_go_file(job))
+@dataclasses.dataclass(frozen=True)
+class Channel:
+    """The launcher makes it, and it travels with every step."""
 
+    folder: str  # This launch's own, in staging.
+    retries: bool = False  # Whether the runner tries failed work again.
+    code: str = dataclasses.field(default_factory=code_version)
+    environment: dict[str, str] = dataclasses.field(default_factory=_forwarded)
 
-def failure(job: Job) -> str | None:
-    with contextlib.suppress(OSError, PrebatchError):
-        return storage.read(_failure_file(job)).decode()
-    return None
+    @property
+    def interval(self) -> float:
+        """Seconds between a task's heartbeats. GCS takes one write a second to a name."""
+        return 0.25 if storage.is_local(self.folder) else 5.0
 
+    def start(self) -> None:
+        """Workers go on for as long as this file exists."""
+        storage.write(storage.join(self.folder, GO), b"")
 
-@contextlib.contextmanager
-def reporting(job: Job) -> Iterator[None]:
-    """Hands a worker's error to the launcher, which would otherwise get it buried in the runner's own."""
-    try:
-        if (launcher := job.provenance["libraries"]["prebatch"]) != __version__:
-            raise UsageError(
-                f"A worker has prebatch {__version__}, but the launcher has {launcher}. Update the workers."
-            )
-        yield
-    except Stopped:
-        raise
-    except Exception as error:
-        if isinstance(error, PrebatchError) or not job.retries:
-            stop(job, describe(error))
-        raise
+    def check(self) -> None:
+        """A store that does not answer is no reason to stop."""
+        with storage.patient(0), contextlib.suppress(OSError, PrebatchError):
+            if storage.stat(storage.join(self.folder, GO)) is None:
+                raise Stopped
+
+    def stop(self, reason: str | None = None) -> None:
+        with storage.patient(0):
+            with contextlib.suppress(OSError, PrebatchError):
+                if reason and storage.stat(storage.join(self.folder, GO)):
+                    storage.create(storage.join(self.folder, "failure"), reason.encode(errors="replace"))
+            with contextlib.suppress(OSError, PrebatchError):
+                storage.remove(storage.join(self.folder, GO))
+
+    def failure(self) -> str | None:
+        with storage.patient(0), contextlib.suppress(OSError, PrebatchError):
+            return storage.read(storage.join(self.folder, "failure")).decode()
+        return None
+
+    @contextlib.contextmanager
+    def working(self) -> Iterator[None]:
+        """Around all that a worker does. Hands an error to the launcher, which would get it buried in the runner's."""
+        os.environ.update(self.environment)
+        try:
+            if self.code != code_version():
+                raise UsageError(
+                    f"A worker runs other prebatch code ({code_version()}) than the launcher ({self.code}). "
+                    "Install the same on both."
+                )
+            with storage.patient():
+                yield
+        except Stopped:
+            raise
+        except SystemExit as error:  # It would end the worker's thread, and the runner would wait for ever.
+            self.stop(f"Code that the build runs called exit({error.code!r}). {describe(error)}")
+            raise Stopped from error
+        except Exception as error:
+            if not self.retries or (isinstance(error, PrebatchError) and not isinstance(error, OSError)):
+                self.stop(describe(error))
+            raise
 
 
 class Heartbeat:
-    """One task's progress. A retried task replaces its file, so nothing is counted twice."""
+    """One task's progress, and what it is working on in case it dies. A retried task replaces its file."""
 
-    def __init__(self, job: Job, phase: str, name: str, total: int) -> None:
-        """`total` is the whole phase's work, in the measure of `done`."""
-        self._job = job
-        self._url = storage.join(job.run_folder, f"{phase}-{name}{HEARTBEAT_SUFFIX}")
-        self._fixed = {"phase": phase, "total": total}
+    def __init__(self, channel: Channel, phase: str, number: int, total: int, what: str = "") -> None:
+        """`phase` is a bar's title, then maybe a dot and more. `total` is its work, in the measure of `done`."""
+        self._channel = channel
+        self._stem = storage.join(channel.folder, f"{phase}-{number}")
+        self._state = {"phase": phase, "total": total, "what": what, "worker": [locks.machine(), os.getpid()]}
         self._due = 0.0
         self.beat(0, 0)
 
     def beat(self, done: int, rows: int, *, final: bool = False, **more: Any) -> None:
+        self._state |= {"done": done, "rows": rows, **more}
         if final or time.monotonic() >= self._due:
-            if storage.stat(_go_file(self._job)) is None:
-                raise Stopped
-            storage.write(self._url, json.dumps({**self._fixed, "done": done, "rows": rows, **more}).encode())
-            self._due = time.monotonic() + interval(self._job)
+            if time.monotonic() >= self._due:
+                self._channel.check()
+            self._write(f".{LAST}" * final)
 
+    def begin(self, what: str) -> None:
+        self._state["what"] = what
+        if storage.is_local(self._stem):
+            self._write("")
 
-def _go_file(job: Job) -> str:
-    return storage.join(job.run_folder, GO)
-
-
-def _failure_file(job: Job) -> str:
-    return storage.join(job.run_folder, "failure")
+    def _write(self, mark: str) -> None:
+        with storage.patient(0), contextlib.suppress(OSError, PrebatchError):  # Progress is not worth failing for.
+            storage.write(self._stem + mark + HEARTBEAT_SUFFIX, json.dumps(self._state).encode())
+        self._due = time.monotonic() + self._channel.interval

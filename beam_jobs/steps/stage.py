@@ -1,91 +1,131 @@
-"""Stage: decodes a unit and writes its rows beside the output. Finished pieces are the build's checkpoints."""
+"""Stage: decodes a task's share of the input and writes its rows beside the output, as pieces that outlast a crash."""
 
 import contextlib
 import functools
 import itertools
+import json
 import math
-from collections.abc import Generator, Iterator
-from typing import NamedTuple
+from collections.abc import Generator, Iterable, Iterator
 
-from beam_jobs.steps import checks, ledgers, prepare
+from beam_jobs.labels import joining
+from beam_jobs.source import Record, Unit
+from beam_jobs.steps import checks, items, ledgers, prepare
+from beam_jobs.steps.items import Item
 from beam_jobs.steps.job import Job, Task
-from beam_jobs.steps.ledgers import Census, Ledger
-from beam_jobs.steps.pieces import PieceWriter
+from beam_jobs.steps.ledgers import Ledger
 from beam_jobs.steps.prepare import Prepared
 from beam_jobs.steps.signals import Heartbeat
 from prebatch import storage, threads
-from prebatch.errors import InputError
+from prebatch.errors import InputError, PrebatchError
+from prebatch.writer.census import Census, Dropped, Staged
+from prebatch.writer.pieces import PieceWriter
+from prebatch.writer.runs import ROWS, Stream
 
 
-class Piece(NamedTuple):
-    unit: int
-    number: int
-    census: Census
-
-
-def stage_unit(task: Task, job: Job) -> Iterator[Piece]:
-    progress, used = _Progress(job, task), 0
+def stage_task(task: Task, job: Job) -> Staged:
+    units, done, used = job.units(task), [], 0
+    progress = _Progress(job, task, units)
     with contextlib.ExitStack() as stack:
         groups: Iterator[Prepared] | None = None  # Started at the first piece that is not there yet.
-        for number in itertools.count():
-            ledger = None if groups else _finished(job, task.number, number)
+        while True:
+            ledger = None if groups else _finished(job, task.number, used)
             if ledger is None:
-                groups = groups or stack.enter_context(contextlib.closing(_prepared(job, task, skip=used)))
-                ledger = _write_piece(PieceWriter(job, task.number, number), groups, used, progress)
+                groups = groups or stack.enter_context(contextlib.closing(_prepared(job, task, units, used, progress)))
+                ledger = _write_piece(job, task, groups, used, progress)
             used = ledger.items
-            progress.add(ledger, task.size if ledger.is_last else None)
-            yield Piece(task.number, number, ledger.census)
+            done.append(ledger.staged)
+            progress.add(ledger)
             if ledger.is_last:
-                return
+                total = Staged().plus(done)
+                total.tally.counts[(checks.TASKS_STAGED,)] = 1
+                return total
 
 
 class _Progress:
-    """Reports on a unit, and fails it as soon as it alone has too many bad records."""
+    """Reports on a task, and fails it as soon as it alone has too many bad records."""
 
-    def __init__(self, job: Job, task: Task) -> None:
-        self._job, self._task = job, task
-        self._heartbeat = Heartbeat(job, "stage", str(task.number), job.input_bytes)
+    def __init__(self, job: Job, task: Task, units: list[Unit]) -> None:
+        self._recipe, self._task = job.recipe, task
+        self._runs_plugins = bool(job.recipe.plugins)
+        self._heartbeat = Heartbeat(job.channel, "Decoding", task.number, job.input_bytes, items.name_of(units))
         self._census, self._staged = Census(), 0
 
-    def add(self, ledger: Ledger, position: int | None) -> None:
-        self._census = Census.merged([self._census, ledger.census])
-        self._staged += ledger.rows_bytes
-        if position is not None:
-            self.report(position, Census(), 0, final=True)
+    def begin(self, unit: Unit) -> None:
+        """A user's code may crash the process, and then only the heartbeat can say where."""
+        if self._runs_plugins:
+            self._heartbeat.begin(items.name_of([unit]))
 
-    def report(self, position: int, unfinished: Census, spooled: int, final: bool = False) -> None:
+    def add(self, ledger: Ledger) -> None:
+        self._census.add(ledger.staged.census)
+        self._staged += ledger.file_bytes
+        if ledger.is_last:
+            self.report(self._task.size, Census(), 0, final=True)
+
+    def report(self, position: int, unfinished: Census, held: int, final: bool = False) -> None:
         bad = self._census.quarantined.total() + unfinished.quarantined.total()
         first = self._census.first_bad or unfinished.first_bad
-        if problem := checks.too_many_bad(self._job.recipe, bad, math.inf, first):
+        if problem := checks.too_many_bad(self._recipe, bad, math.inf, first):
             raise InputError(problem)
         done, rows = min(position, self._task.size), self._census.total + unfinished.total
-        self._heartbeat.beat(done, rows, final=final, bad=bad, first_bad=first, bytes=self._staged + spooled)
+        self._heartbeat.beat(done, rows, final=final, bad=bad, first_bad=first, bytes=self._staged + held)
 
 
-def _write_piece(writer: PieceWriter, groups: Iterator[Prepared], used: int, progress: _Progress) -> Ledger:
-    with writer:
+def _write_piece(job: Job, task: Task, groups: Iterator[Prepared], first: int, progress: _Progress) -> Ledger:
+    used, is_last, bad = first, True, list[Dropped]()
+    with PieceWriter(job.staging, is_lasting=True) as writer:
         for prepared in groups:
-            writer.add(prepared)
+            for split, rows, found in prepared.finished:
+                writer.add_rows(Stream(ROWS, split), rows, found)
+            writer.add_dropped(prepared.dropped, job.recipe.seed, joining.pointer_kind(job.recipe))
+            bad += (record for record in prepared.dropped if record.is_bad)
             used += prepared.items
-            progress.report(prepared.position, writer.census, writer.size)
+            progress.report(prepared.position, writer.staged.census, writer.size)
             if writer.is_full:
-                return writer.finish(used, is_last=False)
-        return writer.finish(used, is_last=True)
+                is_last = False
+                break
+        if bad:
+            block = writer.file.append(json.dumps(bad).encode())
+            writer.staged.tally.counts[ledgers.BAD_FILE, task.number, first, writer.file.number, *block] = len(bad)
+        staged = writer.finish()
+    ledger = Ledger(used, is_last, writer.file.number, writer.file.size, staged)
+    ledgers.write(job.checkpoints, task.number, first, ledger)
+    return ledger
 
 
-def _finished(job: Job, unit: int, number: int) -> Ledger | None:
-    ledger = ledgers.read(ledgers.ledger_file(job, unit, number))
-    rows = ledger and storage.stat(ledgers.rows_file(job, unit, number))
-    return ledger if ledger and rows and rows.size == ledger.rows_bytes else None
+def _finished(job: Job, task: int, first_item: int) -> Ledger | None:
+    ledger = ledgers.read(job.checkpoints, task, first_item)
+    rows = ledger and storage.stat(job.staging.url(ledger.file))
+    return ledger if ledger and rows and rows.size == ledger.file_bytes else None
 
 
-def _prepared(job: Job, task: Task, skip: int) -> Generator[Prepared]:
-    """A unit too large to leave to one core, such as a lone gzip stream, gets a reader and decoder threads."""
-    groups = prepare.grouped(itertools.islice(prepare.items(job, task), skip, None))
-    work = functools.partial(prepare.Steps(job.recipe).prepare, job.source(task))
-    decoders = prepare.decoder_threads(job, task)
-    if decoders < 2:
-        yield from map(work, groups)
-    else:
-        with contextlib.closing(threads.prefetched(groups, 2)) as read_ahead:
-            yield from threads.mapped(work, read_ahead, decoders)
+def _prepared(job: Job, task: Task, units: list[Unit], skip: int, progress: _Progress) -> Generator[Prepared]:
+    """A task too large to leave to one core, such as a lone gzip stream, gets a reader and decoder threads."""
+    source, steps, decoders = job.source(task), prepare.Steps(job.recipe), job.decoder_threads(task)
+    stream = items.of_units(job.recipe, source, units, task.is_unlabelled, progress.begin)
+    counted = _Counted(itertools.islice(stream, skip, None))
+    groups, work = steps.grouped(counted), functools.partial(steps.prepare, source)
+    with contextlib.ExitStack() as stack:
+        if decoders < 2:
+            results: Iterator[Prepared] = (work(group) for group in groups)
+        else:
+            read_ahead = stack.enter_context(contextlib.closing(threads.prefetched(groups, 2)))
+            results = stack.enter_context(contextlib.closing(threads.mapped(work, read_ahead, decoders)))
+        accounted = 0
+        for prepared in results:
+            accounted += len(prepared.dropped) + sum(len(finished.rows) for finished in prepared.finished)
+            yield prepared
+    if not counted.has_ended or accounted != counted.records:
+        raise PrebatchError(f"Work on {items.name_of(units)} ended after {accounted:,} records, before its end.")
+
+
+class _Counted:
+    """Counts records as they are read, apart from all that is done with them."""
+
+    def __init__(self, stream: Iterable[Item]) -> None:
+        self._stream, self.records, self.has_ended = stream, 0, False
+
+    def __iter__(self) -> Iterator[Item]:
+        for item in self._stream:
+            self.records += 1 if isinstance(item, Record) else len(item.table)
+            yield item
+        self.has_ended = True

@@ -1,8 +1,8 @@
 """Turns examples, or a source's Arrow table, into rows of the stored column types."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +12,7 @@ from prebatch.errors import InputError, unknown
 from prebatch.format.columns import ANY_LENGTH, BYTES, STRING, Column, Spec, arrow_schema, spec_of
 from prebatch.writer.encoders import Encoder
 
+T = TypeVar("T")
 Example = dict[str, Any]
 
 _DTYPE_NAMES = {np.dtype(code): np.dtype(code).name for code in "?bBhHiIqQefd"}  # `dtype.name` takes microseconds.
@@ -26,9 +27,15 @@ class Ragged:
 
 def from_examples(examples: Sequence[Example], encoders: Mapping[str, Encoder]) -> pa.RecordBatch:
     """Stacks examples, which must have a `key` and the same columns as each other."""
-    spec = _spec_of_example(examples[0], encoders)
+    spec = spec_of_example(examples[0], encoders)
     for example in examples[1:]:
-        check_same(spec, _spec_of_example(example, encoders), examples[0]["key"], example["key"])
+        if (other := spec_of_example(example, encoders)) != spec:
+            check_same(spec, other, repr(examples[0]["key"]), repr(example["key"]))
+    return stacked(examples, spec, encoders)
+
+
+def stacked(examples: Sequence[Example], spec: Spec, encoders: Mapping[str, Encoder]) -> pa.RecordBatch:
+    """For examples that are known to have those columns."""
     arrays = []
     for name, column in spec.items():
         values = [example[name] for example in examples]
@@ -58,11 +65,25 @@ def from_table(table: pa.Table) -> pa.RecordBatch:
         values = table[name].combine_chunks()
         if pa.types.is_dictionary(values.type):
             values = values.dictionary_decode()
-        if values.null_count:
+        if first_missing(values) is not None:
             raise InputError(f"Column {name!r} has missing values. Its source must fill or drop them.")
         spec[name], array = _conform(name, values)
         arrays.append(array)
     return pa.record_batch(arrays, arrow_schema(spec))
+
+
+def first_missing(values: pa.Array) -> int | None:
+    """The first row that is null, or has a null inside it."""
+    values = values.storage if isinstance(values, pa.ExtensionArray) else values
+    if values.null_count:
+        return int(pc.index(values.is_null(), True).as_py())
+    if is_list(values.type) and (inner := first_missing(values.flatten())) is not None:
+        return int(np.searchsorted(np.cumsum(values.value_lengths().to_numpy()), inner, "right"))
+    return None
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
 
 
 def sizes(rows: pa.RecordBatch) -> np.ndarray:
@@ -78,17 +99,18 @@ def sizes(rows: pa.RecordBatch) -> np.ndarray:
     return total
 
 
-def check_same(spec: Spec, other: Spec, key: str, other_key: str) -> None:
+def check_same(spec: Spec, other: Spec, where: str, other_where: str) -> None:
     """Refuses two rows that cannot share a batch."""
     for name in spec | other if spec != other else ():
         if spec.get(name) != other.get(name):
             raise InputError(
-                f"Column {name!r} is {spec.get(name, 'absent')} in {key!r} but {other.get(name, 'absent')} in "
-                f"{other_key!r}. All rows of a split must agree; for images, resize or crop in `preprocess`."
+                f"Column {name!r} is {spec.get(name, 'absent')} in {where} but {other.get(name, 'absent')} in "
+                f"{other_where}. All rows of a split must agree: resize or crop images (in `preprocess`), and "
+                "wrap lists of varying length in `Ragged`."
             )
 
 
-def _spec_of_example(example: Example, encoders: Mapping[str, Encoder]) -> Spec:
+def spec_of_example(example: Example, encoders: Mapping[str, Encoder]) -> Spec:
     # Sorted, because a record's features come in no fixed order.
     spec = {name: _column_of(name, example[name]) for name in sorted(example, key=_key_first)}
     for name, encoder in encoders.items():
@@ -105,9 +127,16 @@ def _key_first(name: str) -> tuple[bool, str]:
 def _column_of(name: str, value: Any) -> Column:
     if isinstance(value, str | bytes):
         return Column(STRING if isinstance(value, str) else BYTES)
+    if value is None:
+        raise InputError(f"Column {name!r} is None. There are no missing values: fill it, or leave the row out.")
     if isinstance(value, Ragged):
+        if np.ndim(value.values) != 1:
+            raise InputError(f"Column {name!r} is Ragged, which takes one flat list of numbers.")
         return Column(_number_type(name, np.asarray(value.values)), (ANY_LENGTH,))
-    array = np.asarray(value)
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        raise InputError(f"Column {name!r} holds lists of different lengths, which make no tensor.") from None
     is_python_float = array.dtype == np.float64 and not isinstance(value, np.ndarray | np.generic)
     return Column("float32" if is_python_float else _number_type(name, array), array.shape)
 
@@ -122,16 +151,36 @@ def _conform(name: str, values: pa.Array) -> tuple[Column, pa.Array]:
     kind = values.type
     if pa.types.is_string(kind) or pa.types.is_large_string(kind) or pa.types.is_string_view(kind):
         return Column(STRING), values.cast(pa.string())
-    if pa.types.is_binary(kind) or pa.types.is_large_binary(kind) or pa.types.is_fixed_size_binary(kind):
+    if kind in (pa.binary(), pa.large_binary(), pa.binary_view()) or pa.types.is_fixed_size_binary(kind):
         return Column(BYTES), values.cast(pa.binary())
     if pa.types.is_list(kind) or pa.types.is_large_list(kind):
         column = Column(_number_type(name, values.flatten().to_numpy(zero_copy_only=False)), (ANY_LENGTH,))
-        return column, values.cast(column.arrow_type())
+        offsets = pa.array(np.concatenate([[0], np.cumsum(values.value_lengths().to_numpy())]), pa.int32())
+        flat = values.flatten().cast(column.arrow_type().value_type)
+        return column, pa.ListArray.from_arrays(offsets, flat, column.arrow_type())
+    if kind == pa.bool8():
+        values = values.storage.cast(pa.bool_())
     count, shape = len(values), []
     if isinstance(kind, pa.FixedShapeTensorType):
+        if kind.permutation and kind.permutation != sorted(kind.permutation):
+            raise InputError(f"Column {name!r} holds tensors with permuted axes. Make them contiguous first.")
         shape, values = kind.shape, values.storage.flatten()
     while pa.types.is_fixed_size_list(values.type):
         shape, values = [*shape, values.type.list_size], values.flatten()
     flat = values.to_numpy(zero_copy_only=False)
     column = Column(_number_type(name, flat), tuple(shape))
     return column, column.to_arrow(flat.reshape(count, *shape))
+
+
+def to_the_end(items: Iterable[T], maker: str) -> Iterator[T]:
+    """Iterates over what a user's code makes. `map(f, ...)` would pass a StopIteration in `f` on as the end."""
+    remaining = iter(items)
+    while True:
+        try:
+            item = next(remaining)
+        except StopIteration as end:
+            inner = end.__traceback__ and end.__traceback__.tb_next
+            if inner and inner.tb_frame.f_code.co_name != "__next__":
+                raise RuntimeError(f"{maker} raised StopIteration in {inner.tb_frame.f_code.co_name}") from end
+            return
+        yield item

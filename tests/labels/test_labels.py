@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import prebatch
-from beam_jobs.steps import scatter
+from prebatch.writer import joins
 from tests import photos, plugins
 from tests.builds import build, read_rows, shard_paths, stored_bytes
 from tests.photos import SMALL, VALIDATION_LABELS, WNIDS
@@ -30,7 +30,7 @@ def write_table(path, predictions=PREDICTIONS, columns=("key", "label", "confide
 
 @pytest.fixture
 def run(tmp_path, monkeypatch):
-    monkeypatch.setattr(scatter, "BUCKET_ROWS", 10)
+    monkeypatch.setattr(joins, "BUCKET_ENTRIES", 10)
     input = photos.official(tmp_path / "in", IMAGES)
     (tmp_path / "labelled").write_text(json.dumps({"values": LABELLED}))
     write_table(tmp_path / "table.csv")

@@ -82,7 +82,7 @@ def test_a_job_for_a_thousand_class_tars_is_small_and_its_staged_package_loads_i
     assert json.loads(request)["environment"]["workerPools"][0]["machineType"] == "n2-standard-8"
     assert len(request) + len(staged["pipeline.pb"]) < 10_000_000
     (plan,) = (file for file in storage.walk(output) if file.url.endswith("plan.jsonl"))
-    assert storage.read(plan.url).count(b"\n") == 1000
+    assert storage.read(plan.url).count(b".tar") >= 1000
 
     photos.write(tmp_path, {name: staged[name] for name in ("pipeline.pb", "workflow.tar.gz")})
     with tarfile.open(tmp_path / "workflow.tar.gz") as package:
@@ -93,5 +93,5 @@ def test_a_job_for_a_thousand_class_tars_is_small_and_its_staged_package_loads_i
     worker = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert worker.returncode == 0, worker.stderr
     loaded = worker.stdout.split()
-    assert {"stage_unit", "join", "apply_cap", "write_shard", "publish"} <= set(loaded)
+    assert {"stage_task", "check_staged", "_run_task", "lay_out", "publish"} <= set(loaded)
     assert loaded[-1].startswith(str(unpacked))

@@ -231,7 +231,7 @@ def test_analysis_and_its_source_shape_the_dataset_but_not_staged_rows(tmp_path)
     def plan(analysis, code=""):
         (tmp_path / "fn.py").write_text(f"def fn(inputs):\n    return inputs\n{code}")
         return planning.plan(
-            *registry.resolve({"source": SOURCE, "analysis": analysis}), f"{tmp_path}/input.json", "/o"
+            *registry.resolve({"source": SOURCE, "analysis": analysis}), [f"{tmp_path}/input.json"], "/o"
         )[0]
 
     own = {"preprocessing_fn": f"{tmp_path}/fn.py:fn"}

@@ -12,11 +12,10 @@ import threading
 import pytest
 
 import prebatch
-from beam_jobs import pipeline
 from beam_jobs.cli import main
-from beam_jobs.launch import locks, planning
-from beam_jobs.sources.registry import resolve
+from beam_jobs.steps import on_beam
 from prebatch import storage
+from prebatch.writer import locks
 from tests import photos, plugins, stores
 from tests.builds import build, stored_bytes
 from tests.photos import SMALL, WNIDS
@@ -131,20 +130,20 @@ def test_the_disk_fills(tmp_path):
     assert len(plugins.DECODED) < 1000
 
 
-def run_twice(element, function, job, *side_inputs):
+def run_twice(element, channel, function, *side_inputs):
     """As a runner does when it retries a bundle or races a backup: both attempts act, and one's output counts."""
     # Only the runner's own thread may read its lazy iterables.
-    side_inputs = [list(side) if "StateBacked" in type(side).__name__ else side for side in side_inputs]
-    backup = threading.Thread(target=lambda: list(function(element, job, *side_inputs)))
+    side_inputs = [list(side) if "Iterable" in type(side).__name__ else side for side in side_inputs]
+    backup = threading.Thread(target=lambda: function(element, *side_inputs))
     backup.start()
-    outputs = list(function(element, job, *side_inputs))
+    output = function(element, *side_inputs)
     backup.join()
-    return outputs
+    return output
 
 
 @pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
 def test_every_bundle_runs_twice_at_once(tmp_path, words, reference, monkeypatch):
-    monkeypatch.setattr(pipeline, "_run_step", run_twice)
+    monkeypatch.setattr(on_beam, "_run_step", run_twice)
     assert_recovers(words, tmp_path / "out", reference[0])
     assert prebatch.open(tmp_path / "out").manifest.splits == prebatch.open(reference[0]).manifest.splits
 
@@ -159,11 +158,9 @@ def output(request, tmp_path):
 
 
 def test_a_second_build_into_a_busy_folder_is_refused_and_harms_nothing(tmp_path, output):
-    recipe = plugins.recipe_file(tmp_path)
-    job, _ = planning.plan(*resolve({"source": "tests.plugins:Counting"}), "/unused", output)
-    with locks.exclusive(job) as is_held:
+    with locks.exclusive(output, "1" * 32) as is_held:
         with pytest.raises(prebatch.PrebatchError, match="Another build is writing"):
-            build(recipe, "/unused", output, seed=1, overwrite=True)
+            build(plugins.recipe_file(tmp_path), "/unused", output, seed=1, overwrite=True)
         assert is_held()
     assert storage.walk(output) == []
 
@@ -172,9 +169,10 @@ def test_a_dead_launcher_holds_nothing_and_its_workers_are_stopped(tmp_path):
     ended = subprocess.Popen([sys.executable, "-c", ""])
     ended.wait()
     with stores.serve("s3", tmp_path) as store:
-        job, _ = planning.plan(*resolve({"source": "tests.plugins:Counting"}), "/unused", store.new_folder())
-        dead = f"{job.output}/_staging/{'0' * 32}"
-        storage.write(f"{dead}/lease", json.dumps([locks._machine(), ended.pid]).encode())
+        output = store.new_folder()
+        dead = f"{output}/_staging/{'0' * 32}"
+        storage.write(f"{dead}/lease", json.dumps([locks.machine(), ended.pid]).encode())
         storage.write(f"{dead}/go", b"")
-        with locks.exclusive(job):
-            assert storage.walk(dead) == []
+        with pytest.raises(prebatch.PrebatchError, match="holds no records"):
+            build(plugins.recipe_file(tmp_path), "/unused", output, count=0)
+        assert storage.walk(dead) == []

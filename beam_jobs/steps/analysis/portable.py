@@ -27,7 +27,6 @@ from tensorflow_transform.beam import analyzer_impls, beam_nodes, common, impl
 from tensorflow_transform.saved.saved_transform_io_v2 import SavedModelLoader
 from tfx_bsl.tfxio.tensor_adapter import TensorAdapterConfig
 
-from beam_jobs.steps import signals
 from beam_jobs.steps.job import Job
 from prebatch import storage
 from prebatch.storage import folders
@@ -109,7 +108,7 @@ def _create_graph(inputs: tuple[PCollection, ...] | PBegin, job: Job, operation:
 
 
 def _write_graph(_: None, job: Job, how: tuple[Any, ...], *results: Any) -> Any:
-    with signals.reporting(job), tempfile.TemporaryDirectory(prefix="prebatch-") as scratch:
+    with job.channel.working(), tempfile.TemporaryDirectory(prefix="prebatch-") as scratch:
 
         def made_local(result: Any) -> Any:
             if not result.is_asset_filepath:
@@ -137,7 +136,7 @@ def _write_vocabulary(name: str, job: Job, how: tuple[Any, ...], counts: Iterabl
     """One worker sorts and writes, so the order is the same on every runner."""
     store_frequency, is_shuffled, dtype, file_format = how
     order = {"key": lambda pair: hashlib.sha1(pair[1]).digest()} if is_shuffled else {"reverse": True}
-    with signals.reporting(job), tempfile.TemporaryDirectory(prefix="prebatch-") as scratch:
+    with job.channel.working(), tempfile.TemporaryDirectory(prefix="prebatch-") as scratch:
         entries = analyzer_impls._OrderElementsFn(store_frequency, order, dtype).process(None, [counts], reserved)
         lines = (entry if isinstance(entry, bytes) else str(entry).encode() for entry in entries)
         if file_format == "text":
@@ -152,6 +151,6 @@ def _write_vocabulary(name: str, job: Job, how: tuple[Any, ...], counts: Iterabl
 
 def _stage(job: Job, file: str) -> str:
     """Each attempt has a folder of its own, so that a retry cannot change what a later step is reading."""
-    folder = storage.join(job.run_folder, "transform", uuid.uuid4().hex)
+    folder = storage.join(job.channel.folder, "transform", uuid.uuid4().hex)
     folders.copy(file, folder)
     return storage.join(folder, os.path.basename(file))

@@ -74,9 +74,7 @@ def run(model: Any, inputs: dict[str, Any], batch: pa.RecordBatch) -> dict[str, 
         ) from error
 
 
-def save(
-    graph: Graph, job: Job, function: Function, outputs: dict[str, Output], assets: dict[str, str]
-) -> Iterator[Analysed]:
+def save(graph: Graph, job: Job, function: Function, outputs: dict[str, Output], assets: dict[str, str]) -> Analysed:
     totals = [SUMS + name for name in function.settings.statistics]
     totals += [COUNTS + name for name in function.settings.class_counts]
     model = graph.load((), totals)
@@ -92,14 +90,14 @@ def save(
         },
         "vocabularies": {name: _vocabulary(job, graph, name) for name in function.settings.vocabularies},
     }
-    yield Analysed(
+    return Analysed(
         function,
         graph,
         columns,
         {name: output.needs for name, output in outputs.items()},
         {key: value for key, value in attributes.items() if value},
         _write_files(job, graph, assets),
-        {"transform": job.data_path("transform")},
+        {"transform": job.write.path("transform")},
     )
 
 
@@ -122,7 +120,7 @@ def _vocabulary(job: Job, graph: Graph, name: str) -> dict[str, Any]:
     return {
         "column": ids_column(name),
         "size": FIRST_TOKEN_ID + storage.read(os.path.join(graph, path)).count(b"\n"),
-        "file": job.data_path(f"transform/{TFTransformOutput.TRANSFORM_FN_DIR}/{path}"),
+        "file": job.write.path(f"transform/{TFTransformOutput.TRANSFORM_FN_DIR}/{path}"),
     }
 
 
@@ -134,7 +132,7 @@ def _write_files(job: Job, graph: Graph, assets: dict[str, str]) -> dict[str, St
     def put(name: str, data: bytes) -> None:
         if not _PLAIN_NAME.fullmatch(storage.name(name)):
             raise UsageError(f"The graph's file {storage.name(name)!r} needs a name of letters, digits, _, - and dots.")
-        storage.write(storage.join(job.output, path := job.data_path(f"transform/{name}")), data, durable=True)
+        storage.write(storage.join(job.output, path := job.write.path(f"transform/{name}")), data, durable=True)
         files[path] = StoredFile.of(data)
 
     for target, source in ((model, os.fspath(graph)), (metadata, os.path.join(graph, impl_helper.METADATA_DIR_NAME))):

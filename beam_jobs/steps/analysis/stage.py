@@ -1,23 +1,28 @@
 """Analyse: full passes over the training split, which end in one graph for every split."""
 
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import apache_beam as beam
 import numpy as np
 import pyarrow as pa
 from apache_beam.pvalue import AsSingleton, PCollection
 
-from beam_jobs.pipeline import step
+from beam_jobs.labels import joining
 from beam_jobs.recipe import splits
 from beam_jobs.recipe.keys import Analysis
-from beam_jobs.steps import prepare, signals, write
+from beam_jobs.steps import items, prepare
 from beam_jobs.steps.analysis import portable, results
 from beam_jobs.steps.analysis.function import Function
 from beam_jobs.steps.analysis.portable import Graph
 from beam_jobs.steps.job import Job, Task
-from beam_jobs.steps.rank import Layout
+from beam_jobs.steps.on_beam import spread_lists, step
+from beam_jobs.steps.signals import Heartbeat
 from prebatch.errors import InputError, UsageError
 from prebatch.format.columns import Spec, spec_of
+from prebatch.writer import cuts
+from prebatch.writer.cuts import Span
+from prebatch.writer.write_phase import Draft
 
 # Analysers reduce a batch before Beam sees it, so larger batches make less work.
 _BATCH_ROWS = 16_384
@@ -25,17 +30,17 @@ _BATCH_BYTES = 8 << 20
 
 
 @beam.ptransform_fn
-def analyse(ranked: PCollection, job: Job, tasks: list[Task], settings: Analysis, layout: AsSingleton) -> PCollection:
+def analyse(draft: PCollection, job: Job, tasks: list[Task], settings: Analysis) -> PCollection:
     """Gives one `results.Analysed`."""
     function = Function(settings, _first_columns(job, tasks))
     read, outputs = function.trace()
 
     def run_pass(graph: AsSingleton) -> PCollection:
-        # The local runner deadlocks if a pass shares its shuffled pointers with a step that waits for the pass.
-        return ranked | beam.GroupByKey() | step(_run_pass, job, layout, function, read, graph)
+        spans = draft | "Spans" >> step(job.channel, _spans, job.recipe.training_splits[0]) | spread_lists()
+        return spans | beam.FlatMap(_run_pass, job, function, read, graph)
 
-    graph, assets = portable.analyse(ranked.pipeline, job, function, run_pass)
-    return graph | "Save" >> step(results.save, job, function, outputs, assets)
+    graph, assets = portable.analyse(draft.pipeline, job, function, run_pass)
+    return graph | "Save" >> step(job.channel, results.save, job, function, outputs, assets)
 
 
 def _first_columns(job: Job, tasks: list[Task]) -> Spec:
@@ -46,31 +51,35 @@ def _first_columns(job: Job, tasks: list[Task]) -> Spec:
         raise UsageError(f"`analysis` runs over the split {split}, which `splits` leaves out. Add it there.")
     bad = None
     for task in tasks:
-        for item in prepare.items(job, task):
+        for item in items.of_units(job.recipe, job.source(task), job.units(task), task.is_unlabelled):
             if item.split in members:
                 prepared = steps.prepare(job.source(task), [item])
                 for finished in prepared.finished:
-                    return write.with_labels(job, spec_of(finished.rows.schema))
+                    spec = spec_of(finished.rows.schema)
+                    return spec | joining.label_columns(job.recipe, spec)
                 bad = bad or next((record for record in prepared.dropped if record.is_bad), None)
     cause = f" {bad.key} in {bad.file}: {bad.reason}." if bad else " Set training_splits, or loosen the filters."
     raise InputError(f"`analysis` runs over the split {split}, which has no rows.{cause}")
 
 
-def _run_pass(
-    shard: write.ShardRows, job: Job, layout: Layout, function: Function, read: list[str], graph: Graph
-) -> Iterator[dict[str, np.ndarray]]:
-    (part, number), _ = shard
-    parts = layout.splits[job.recipe.training_splits[0]]
-    if part not in (one.name for one in parts):
-        return
-    heartbeat, done = signals.Heartbeat(job, "analyse", f"{part}-{number}", layout.tally.sum(parts, "rows")), 0
-    spec, model = write.stored_spec(job, layout.cuts[part]), results.loaded(graph, tuple(read))
-    for batch in _joined(write.gather(shard, job, layout), _batch_rows(spec, read)):
-        outputs = results.run(model, function.feed(batch, spec, read), batch)
-        yield {name: np.asarray(value) for name, value in outputs.items()}
-        done += len(batch)
-        heartbeat.beat(done, done)
-    heartbeat.beat(done, done, final=True)
+def _spans(draft: Draft, split: str) -> list[tuple[int, int, Span]]:
+    spans = draft.spans(part.name for part in draft.notes.splits[split] if part.name in draft.cuts)
+    total = sum(span.size for span in spans)
+    return [(number, total, span) for number, span in enumerate(spans)]
+
+
+def _run_pass(numbered: Any, job: Job, function: Function, read: list[str], graph: Graph) -> Iterator[dict[str, Any]]:
+    number, total, span = numbered
+    with job.channel.working():
+        heartbeat, done = Heartbeat(job.channel, "Analysing", number, total, "analysing rows"), 0
+        spec, model = span.cut.spec, results.loaded(graph, tuple(read))
+        batches = cuts.stored_batches(job.staging, span.cut, span.pointers(job.staging))
+        for batch in _joined(batches, _batch_rows(spec, read)):
+            outputs = results.run(model, function.feed(batch, spec, read), batch)
+            yield {name: np.asarray(value) for name, value in outputs.items()}
+            done += len(batch)
+            heartbeat.beat(done, done)
+        heartbeat.beat(done, done, final=True)
 
 
 def _batch_rows(spec: Spec, read: list[str]) -> int:

@@ -1,4 +1,4 @@
-"""Keeps two builds out of one output folder."""
+"""Keeps two writers out of one output folder."""
 
 import contextlib
 import fcntl
@@ -8,32 +8,35 @@ import socket
 import threading
 from collections.abc import Callable, Iterator
 
-from beam_jobs.steps import signals
-from beam_jobs.steps.job import STAGING, Job
 from prebatch import storage
 from prebatch.errors import PrebatchError, UsageError
 from prebatch.storage import FileInfo
+from prebatch.writer.folder import STAGING
 
 LEASE_SECONDS = 60
 _RENEWAL_SECONDS = 10
 
 
+class BusyError(PrebatchError):
+    """Someone else is writing to the folder."""
+
+
 @contextlib.contextmanager
-def exclusive(job: Job) -> Iterator[Callable[[], bool]]:
-    """Gives a test of whether the folder is still ours. Workers that outlived an earlier launcher are stopped."""
+def exclusive(output: str, run: str) -> Iterator[Callable[[], bool]]:
+    """Gives a test of whether the folder is still ours. `run` names the caller's own folder of staging."""
     with contextlib.ExitStack() as stack:
-        is_locked = storage.is_local(job.output) and stack.enter_context(_folder_lock(job.output))
-        is_held = (lambda: True) if is_locked else stack.enter_context(_lease(job))
-        for file in _of_other_runs(job, signals.GO):
-            storage.remove(file.url)
-        yield is_held
+        is_locked = storage.is_local(output) and stack.enter_context(_folder_lock(output))
+        if is_locked and not storage.local_only_lock(output):
+            yield lambda: True
+        else:
+            yield stack.enter_context(_lease(output, run))
 
 
 @contextlib.contextmanager
 def _folder_lock(folder: str) -> Iterator[bool]:
     """The kernel's lock, which ends with the process however that ends. False where the file system has none."""
     if os.path.exists(folder) and not os.path.isdir(folder):
-        raise UsageError(f"--output must be a folder, but {folder} is a file.")
+        raise UsageError(f"The output must be a folder, but {folder} is a file.")
     is_new = not os.path.exists(folder)
     os.makedirs(folder, exist_ok=True)
     descriptor = os.open(folder, os.O_RDONLY)
@@ -55,10 +58,10 @@ def _folder_lock(folder: str) -> Iterator[bool]:
 
 
 @contextlib.contextmanager
-def _lease(job: Job) -> Iterator[Callable[[], bool]]:
-    """Each launcher writes a file and then looks for another's, so of two that start together one sees the other."""
-    url, ended = storage.join(job.run_folder, "lease"), threading.Event()
-    holder = json.dumps([_machine(), os.getpid()]).encode()
+def _lease(output: str, run: str) -> Iterator[Callable[[], bool]]:
+    """Each writer leaves a file and then looks for another's, so of two that start together one sees the other."""
+    url, ended = storage.join(output, STAGING, run, "lease"), threading.Event()
+    holder = json.dumps([machine(), os.getpid()]).encode()
 
     def renew() -> None:
         while not ended.wait(_RENEWAL_SECONDS):
@@ -71,9 +74,9 @@ def _lease(job: Job) -> Iterator[Callable[[], bool]]:
     try:
         storage.write(url, holder)
         mine = storage.stat(url)  # Its time is by the store's clock, like the others'.
-        for other in _of_other_runs(job, "lease"):
+        for other in of_other_runs(output, run, "lease"):
             if mine is None or (mine.mtime_ns - other.mtime_ns < LEASE_SECONDS * 10**9 and _may_be_running(other)):
-                raise _busy(job.output, f" If it was killed, its hold ends within {LEASE_SECONDS} seconds.")
+                raise _busy(output, f" If it was killed, its hold ends within {LEASE_SECONDS} seconds.")
             storage.remove(other.url)
         yield lambda: storage.stat(url) is not None
     finally:
@@ -81,31 +84,41 @@ def _lease(job: Job) -> Iterator[Callable[[], bool]]:
         renewer.join()
         with contextlib.suppress(OSError, PrebatchError):
             storage.remove(url)
-            storage.remove_empty_folders(storage.join(job.output, STAGING))
+            storage.remove_empty_folders(storage.join(output, STAGING))
 
 
-def _of_other_runs(job: Job, name: str) -> list[FileInfo]:
-    files = storage.walk(storage.join(job.output, STAGING), depth=2)
-    return [file for file in files if storage.name(file.url) == name and storage.parent(file.url) != job.run_folder]
+def of_other_runs(output: str, run: str, name: str) -> list[FileInfo]:
+    files = storage.walk(storage.join(output, STAGING), depth=2)
+    return [file for file in files if storage.name(file.url) == name and storage.name(storage.parent(file.url)) != run]
 
 
 def _may_be_running(lease: FileInfo) -> bool:
     try:
-        machine, process = json.loads(storage.read(lease.url))
-        if machine == _machine():
-            os.kill(process, 0)  # Signal 0 only asks whether it exists.
-    except (FileNotFoundError, ProcessLookupError):
+        host, process = json.loads(storage.read(lease.url))
+        return not has_ended(host, process)
+    except FileNotFoundError:
         return False
-    except (PermissionError, ValueError):
+    except ValueError:
+        return True
+
+
+def has_ended(host: str, process: int) -> bool:
+    """Known only for a process on this `machine`."""
+    try:
+        if host == machine():
+            os.kill(process, 0)  # Signal 0 only asks whether it exists.
+    except ProcessLookupError:
+        return True
+    except PermissionError:
         pass
-    return True
+    return False
 
 
-def _machine() -> str:
+def machine() -> str:
     """Containers can share a host name, but process numbers mean nothing across their namespaces."""
     namespace = "/proc/self/ns/pid"
     return f"{socket.gethostname()} {os.readlink(namespace) if os.path.exists(namespace) else ''}"
 
 
-def _busy(output: str, more: str) -> PrebatchError:
-    return PrebatchError(f"Another build is writing to {output}. Wait for it, or choose another --output.{more}")
+def _busy(output: str, more: str) -> BusyError:
+    return BusyError(f"Another build is writing to {output}. Wait for it, or choose another output.{more}")

@@ -1,0 +1,131 @@
+"""Sums up all that shapes a build's rows, so that work is reused exactly when it would come out the same."""
+
+import importlib.metadata
+import json
+from collections.abc import Iterable
+from typing import Any
+
+import xxhash
+
+import prebatch
+from beam_jobs.labels import prediction_tables
+from beam_jobs.labels.teacher import files as teacher_files
+from beam_jobs.recipe import plugins
+from beam_jobs.recipe.keys import Recipe
+from beam_jobs.source import Source
+from beam_jobs.sources import registry
+from beam_jobs.steps import signals
+from prebatch import storage
+from prebatch.storage import folders
+from transforms import quiet_import
+
+# By the name that each is imported as: OpenCV, for one, comes in several distributions.
+_LIBRARIES = {
+    "numpy": ["numpy"],
+    "pyarrow": ["pyarrow"],
+    "scipy": ["scipy"],
+    "opencv": [f"opencv-{kind}python{screen}" for kind in ("", "contrib-") for screen in ("-headless", "")],
+    "simplejpeg": ["simplejpeg"],
+    "pillow": ["pillow"],
+    "tokenizers": ["tokenizers"],
+    "jinja2": ["jinja2"],
+}
+# Keys that change no stored byte, and keys that act only after staging.
+_NOT_IN_DATA = {"description", "online", "max_bad", "expected", "strict"}
+_NOT_IN_ROWS = _NOT_IN_DATA | {"stored_batch", "shard_bytes", "labelled", "pseudo_labels", "analysis"}
+# Keys that change nothing of what a teacher sees or says, unless the source reads them.
+_AFTER_DECODING = {"seed", "dialect", "preprocess", "ops", "roles", "codecs", "filters_after_preprocess"}
+_NOT_IN_PREDICTIONS = {"teacher", "batch_size", "min_confidence", "max_per_class"}
+
+
+def of(*things: Any) -> str:
+    digest = xxhash.xxh3_128()
+    for thing in things:
+        for item in thing if isinstance(thing, list) else [thing]:  # A list can have millions of entries.
+            digest.update(json.dumps(item).encode())
+        digest.update(b"\n")
+    return digest.hexdigest()
+
+
+def libraries() -> dict[str, str | None]:
+    versions = {name: next(filter(None, map(_version, names)), None) for name, names in _LIBRARIES.items()}
+    return {"prebatch": prebatch.__version__, "prebatch code": signals.code_version(), **versions}
+
+
+def of_input(recipe: Recipe, files: list[Any], units: list[Any]) -> str:
+    """Of the records that the source gives and the first filters keep."""
+    late = {*recipe.ops.values(), *recipe.filters_after_preprocess} - {recipe.source, *recipe.filters}
+    depends = [file for url in recipe.depends for file in folders.files_in(url).values()]
+    code = [plugins.source_checksum(path) for path in recipe.plugins if path not in late]
+    return of(files, units, _contents([recipe.subset, recipe.classes]), depends, _contents(depends), code)
+
+
+def of_rows(recipe: Recipe, keys: dict[str, Any], raw_input: str) -> str:
+    """Of the staged rows."""
+    origin = recipe.pseudo_labels
+    return of(
+        {key: value for key, value in keys.items() if key not in _NOT_IN_ROWS},
+        origin and (origin.label_key, origin.original_label_key, origin.flag_key),
+        bool(origin or recipe.labelled),  # Pointers then have more fields.
+        raw_input,
+        [plugins.source_checksum(path) for path in recipe.plugins],
+        libraries(),
+    )
+
+
+def of_dataset(recipe: Recipe, keys: dict[str, Any], rows: str, *others: Any) -> str:
+    origin = recipe.pseudo_labels
+    return of(
+        rows,
+        {key: value for key, value in keys.items() if key not in _NOT_IN_DATA},
+        _contents([recipe.labelled]),
+        prediction_tables.files(origin.table) if origin and origin.table else None,
+        _analysis_code(recipe),
+        *others,
+    )
+
+
+def of_teacher(recipe: Recipe, source: Source, raw_input: str, classes: list[str] | None) -> dict[str, str] | None:
+    """Which model it is, and where its predictions go. Library versions are left out: the table is to last."""
+    if not (origin := recipe.pseudo_labels) or not origin.teacher:
+        return None
+    identity = teacher_files.identify(origin.teacher)
+    ignored = _NOT_IN_ROWS | (_AFTER_DECODING - type(source).model_fields.keys())
+    predictions = of(
+        raw_input,
+        {key: value for key, value in registry.as_json(recipe, source).items() if key not in ignored},
+        origin.model_dump(mode="json", exclude=_NOT_IN_PREDICTIONS, exclude_defaults=True),
+        identity.fingerprint,
+        _contents([recipe.labelled]),
+        classes,
+    )
+    return {**identity._asdict(), "predictions": f"predictions/{predictions}"}
+
+
+def _analysis_code(recipe: Recipe) -> list[str | None]:
+    if not recipe.analysis:
+        return []
+    versions = [_version("tensorflow"), _version("tensorflow-transform")]
+    if not recipe.analysis.preprocessing_fn:
+        return versions
+    quiet_import.with_tensorflow("tensorflow_transform")  # Before the user's file imports it.
+    return [*versions, plugins.source_checksum(recipe.analysis.preprocessing_fn)]
+
+
+def _contents(urls: Iterable[str | None]) -> list[str | None]:
+    return [url and _checksum(url) for url in urls]
+
+
+def _checksum(url: str) -> str:
+    digest = xxhash.xxh3_128()
+    with storage.open_read(url) as file:
+        while data := file.read(8 << 20):
+            digest.update(data)
+    return digest.hexdigest()
+
+
+def _version(library: str) -> str | None:
+    try:
+        return importlib.metadata.version(library)
+    except importlib.metadata.PackageNotFoundError:
+        return None

@@ -1,0 +1,97 @@
+"""A source's records, after the rules that need only a key."""
+
+import dataclasses
+import json
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+
+import numpy as np
+import xxhash
+
+from beam_jobs.formats import keylists
+from beam_jobs.recipe import splits
+from beam_jobs.recipe.keys import HELD_OUT, Recipe
+from beam_jobs.source import Record, Rows, Source, Unit
+from prebatch.errors import InputError, PrebatchError
+from prebatch.writer import rows
+
+Item = Record | Rows
+
+NOT_IN_SUBSET = "not_in_subset"
+
+
+def of_units(
+    recipe: Recipe,
+    source: Source,
+    units: Sequence[Unit],
+    is_unlabelled: bool,
+    on_start: Callable[[Unit], None] = lambda unit: None,
+) -> Generator[Item]:
+    """Positions count from the start of the first unit."""
+
+    def read() -> Iterator[Item]:
+        before = 0
+        for unit in units:
+            on_start(unit)
+            item = None
+            try:
+                for item in rows.to_the_end(source.read(unit), "the source"):
+                    yield dataclasses.replace(item, position=before + item.position) if before else item
+            except Exception as error:
+                if not isinstance(error, PrebatchError):
+                    last = f"after {item.key}" if isinstance(item, Record) else "reading"
+                    error.add_note(f"At records of {name_of([unit])}, {last}.")
+                raise
+            before += unit.size
+
+    return _routed(recipe, read(), is_unlabelled)
+
+
+def name_of(units: Sequence[Unit]) -> str:
+    """For messages. Only its source knows what a unit's values mean, but most name a file."""
+    where = units[0].where
+    files = [value for value in where.values() if isinstance(value, str) and (value.startswith("/") or "://" in value)]
+    name = files[0] if files else json.dumps(where, ensure_ascii=False)[:300]
+    return name + (f" and {len(units) - 1:,} more" if units[1:] else "")
+
+
+def _routed(recipe: Recipe, stream: Iterable[Item], is_unlabelled: bool) -> Generator[Item]:
+    """Applies `holdout`, `splits` and `subset`."""
+    holdout = None if is_unlabelled else recipe.holdout
+    subset = keylists.key_set(recipe.subset) if recipe.subset and not is_unlabelled else None
+    limited = set(recipe.subset_splits or splits.trained_on(recipe)) if subset else set()
+
+    def split_of(split: str, key: str) -> str:
+        # No seed enters the hash, so the same images are held out in every build.
+        if holdout and split == recipe.training_splits[0] and xxhash.xxh3_64_intdigest(key.encode()) < holdout * 2**64:
+            return HELD_OUT
+        return split
+
+    def is_left_out(split: str, key: str) -> bool:
+        return subset is not None and split in limited and key not in subset
+
+    for item in stream:
+        if isinstance(item, Record):
+            split = split_of(item.split, _checked_key(item))
+            if is_left_out(split, item.key):
+                item = Record(split, item.key, item.file, position=item.position, filtered=NOT_IN_SUBSET)
+            if splits.is_wanted(recipe, split):
+                yield item if split == item.split else dataclasses.replace(item, split=split)
+        elif holdout or subset:
+            keys = item.table["key"].to_pylist()
+            routes = np.array([split_of(item.split, key) for key in keys])
+            for split in filter(lambda name: splits.is_wanted(recipe, name), np.unique(routes).tolist()):
+                left_out = np.array([is_left_out(split, key) for key in keys])
+                for row in np.flatnonzero((routes == split) & left_out):
+                    yield Record(split, keys[row], item.file, position=item.position, filtered=NOT_IN_SUBSET)
+                if (kept := (routes == split) & ~left_out).any():
+                    yield dataclasses.replace(item, split=split, table=item.table.filter(kept))
+        elif len(item.table) and splits.is_wanted(recipe, item.split):
+            yield item
+
+
+def _checked_key(record: Record) -> str:
+    try:
+        record.key.encode()
+    except (UnicodeEncodeError, AttributeError):
+        raise InputError(f"The key {record.key!r} in {record.file!r} is not UTF-8 text. Rename it.") from None
+    return record.key

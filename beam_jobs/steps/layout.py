@@ -1,0 +1,105 @@
+"""Lay out: settles the dataset's splits, and how each part is cut, before a shard is written."""
+
+import collections
+import dataclasses
+from typing import TYPE_CHECKING
+
+from beam_jobs.formats import keylists
+from beam_jobs.labels import joining
+from beam_jobs.recipe import splits
+from beam_jobs.recipe.keys import Recipe
+from beam_jobs.recipe.splits import Part
+from beam_jobs.steps import checks
+from beam_jobs.steps.job import Job
+from prebatch.errors import InputError
+from prebatch.writer import folder
+from prebatch.writer.census import Staged
+from prebatch.writer.cuts import Cut
+from prebatch.writer.runs import PART, ROWS, Stream
+from prebatch.writer.write_phase import Draft
+
+if TYPE_CHECKING:
+    from beam_jobs.steps.analysis.results import Analysed
+
+_FILTERED_IN_JOINS = joining.LOW_CONFIDENCE, joining.OVER_CLASS_CAP
+
+
+@dataclasses.dataclass(frozen=True)
+class Notes:
+    """What a build adds to the writer's draft."""
+
+    splits: dict[str, list[Part]]
+    warnings: list[str]
+    analysed: "Analysed | None" = None
+
+
+def lay_out(staged: Staged, job: Job) -> Draft:
+    recipe = job.recipe
+    notes = Notes(splits.arrange(recipe, staged.census.splits), _unmatched(recipe, staged))
+    for name, parts in list(notes.splits.items()):
+        if any(Stream(PART, part.name) in staged.runs for part in parts):
+            continue
+        if not parts[0].labelled_only:
+            reasons = {**filtered(staged, parts), "undecodable": quarantined(staged, parts)}
+            why = ", ".join(f"{count:,} {reason}" for reason, count in reasons.items() if count)
+            raise InputError(
+                f"The split {name} is empty: all its records were filtered out ({why}). Loosen the filter, or "
+                "name the other splits with --set splits=[...]."
+            )
+        notes.warnings.append(f"No row has a usable true label, so there is no split {name}.")
+        del notes.splits[name]
+    checks.enforce(recipe, notes.warnings)
+
+    cuts = {}
+    for part in splits.parts_of(notes.splits):
+        if runs := staged.runs.get(Stream(PART, part.name)):
+            spec, _ = staged.specs[Stream(ROWS, part.source)]
+            cuts[part.name] = Cut.of(
+                part.name,
+                runs,
+                spec,
+                stored_batch=recipe.stored_batch,
+                shard_bytes=recipe.shard_bytes,
+                from_pointers=joining.label_columns(recipe, spec),
+            )
+    folder.claim(job.output, job.generation)  # Before any step can write a file of it.
+    return Draft(staged, cuts, notes=notes)
+
+
+def with_analysis(draft: Draft, analysed: "Analysed") -> Draft:
+    return dataclasses.replace(
+        draft, extend=analysed.applied, notes=dataclasses.replace(draft.notes, analysed=analysed)
+    )
+
+
+def filtered(staged: Staged, parts: list[Part]) -> dict[str, int]:
+    """By reason, for the split that has those parts."""
+    reasons = collections.Counter[str]()
+    for part in parts if not parts[0].labelled_only else ():
+        reasons.update(staged.census.filtered.get(part.source, {}))
+    reasons.update({why: staged.tally.sum((part.name for part in parts), why) for why in _FILTERED_IN_JOINS})
+    return dict(sorted((+reasons).items()))
+
+
+def quarantined(staged: Staged, parts: list[Part]) -> int:
+    return sum(staged.census.quarantined[part.source] for part in parts if not part.labelled_only)
+
+
+def _unmatched(recipe: Recipe, staged: Staged) -> list[str]:
+    warnings = []
+    for name in joining.LISTS:
+        matched, unmatched = staged.tally.counts[name, "matched"], staged.tally.counts[name, "unmatched"]
+        if unmatched:
+            url = getattr(recipe, name)
+            keys = keylists.read_keys(url)
+            shown = ", ".join(repr(keys[line][:100]) for line in joining.unmatched_lines(staged.tally, name))
+            if not matched:
+                _, key = staged.specs[min(staged.specs, key=lambda stream: stream.name != recipe.training_splits[0])]
+                raise InputError(
+                    f"The {name} list {url} matches no training row: it has {shown}. "
+                    f"The input's keys look like {key!r}."
+                )
+            warnings.append(
+                f"The {name} list has {unmatched:,} unmatched of {matched + unmatched:,} keys, such as {shown}."
+            )
+    return warnings

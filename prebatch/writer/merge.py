@@ -1,0 +1,94 @@
+"""Merge: rewrites many pieces that each span all hashes as pieces that each span a few.
+
+Without it, every shard would ask every piece for a range, and requests would grow with the square of the data.
+"""
+
+import collections
+import dataclasses
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from prebatch.format.columns import Spec, arrow_schema
+from prebatch.writer import cuts, joins, pieces, pointers, runs
+from prebatch.writer.census import Staged
+from prebatch.writer.phases import Report
+from prebatch.writer.runs import PART, ROWS, Run, Section, Stream
+from prebatch.writer.staging import Staging
+
+LEVELS = 2  # On a store, each keeps ranges near a megabyte for about a hundred times more data.
+FAN_IN = 256
+LOCAL_RANGE_BYTES = 128 << 10
+REMOTE_RANGE_BYTES = 1 << 20
+
+
+class Share(NamedTuple):
+    stream: Stream
+    spec: Spec | None
+    sections: list[Section]
+    low: int
+    high: int
+    size: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Merge:
+    """From `Staged` to `Staged`. It has no tasks where ranges are large enough as they are."""
+
+    staging: Staging
+    shard_bytes: int
+    title = "Merging"
+
+    def tasks(self, staged: Staged) -> list[Share]:
+        return [share for stream in self._scattered(staged) for share in _shares(staged, stream)]
+
+    def run(self, share: Share, report: Report) -> Staged:
+        entries = runs.read_range(self.staging, share.sections, share.low, share.high)
+        if not len(entries):
+            return Staged()
+        with self.staging.writing() as file:
+            if share.spec:
+                for rows, found in cuts.rows_of(self.staging, entries, arrow_schema(share.spec)):
+                    pieces.write_blocks(file, rows, found)
+                    report(min(file.size, share.size))
+            return Staged({share.stream: [runs.write(file, entries, share.low, share.high)]})
+
+    def finish(self, staged: Staged, merged: Iterable[Staged]) -> Staged:
+        return staged.without(self._scattered(staged)).plus(merged)
+
+    def _scattered(self, staged: Staged) -> list[Stream]:
+        """The streams whose readers would make too many requests for the bytes that they get."""
+        buckets = joins.bucket_count(sum(map(staged.count, staged.runs)))
+        least = LOCAL_RANGE_BYTES if self.staging.is_local else REMOTE_RANGE_BYTES
+        found = []
+        for stream, all_runs in staged.runs.items():
+            size = sum(run.size for run in all_runs)
+            writers = cuts.writer_count(all_runs, self.shard_bytes) if stream.kind == ROWS else 0
+            requests = 0.0
+            for run in all_runs:
+                width = (run.high - run.low) / pointers.HASH_END
+                requests += width * buckets + min(width * writers, run.entries)
+            # Merging itself asks each run twice, and no reader can do with less than one request.
+            if stream.kind != PART and requests > size / least + 4 * len(all_runs) + 2 * (buckets + writers):
+                found.append(stream)
+        return found
+
+
+def _shares(staged: Staged, stream: Stream) -> Iterable[Share]:
+    spec = staged.specs[stream][0] if stream in staged.specs else None
+    by_range: dict[tuple[int, int], list[Run]] = collections.defaultdict(list)
+    for run in staged.runs[stream]:
+        by_range[run.low, run.high].append(run)
+    for (low, high), alike in by_range.items():
+        count = -(-len(alike) // FAN_IN)
+        groups = [alike[number::count] for number in range(count)]
+        # The same cut for all groups, so that the next level finds runs with equal ranges.
+        slices = max(
+            -(-sum(run.size for run in alike) // (count * pieces.PIECE_BYTES)),
+            -(-sum(run.entries for run in alike) // (count * cuts.MAX_SHARD_ROWS)),
+        )
+        ranges = pointers.slices(low, high, slices)
+        for group in groups:
+            size = sum(run.size for run in group) // slices
+            for span, sections in zip(ranges, runs.by_range(group, ranges), strict=True):
+                if sections:
+                    yield Share(stream, spec, sections, *span, size)

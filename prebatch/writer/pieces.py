@@ -1,0 +1,196 @@
+"""Staged rows. A piece is a staged file with some rows in shuffle order, and after them a run of pointers to them."""
+
+import collections
+import contextlib
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from prebatch.errors import InputError
+from prebatch.format.columns import STRING, Column, arrow_schema, spec_of
+from prebatch.writer import pointers, runs
+from prebatch.writer.census import Dropped, Staged
+from prebatch.writer.runs import DROPPED, ROWS, Stream
+from prebatch.writer.staging import BlockWriter, Staging
+
+BLOCK_BYTES = 64 << 10
+HELD_BYTES = 64 << 20  # Of rows that wait in memory to be sorted.
+PIECE_BYTES = 256 << 20
+PIECE_ENTRIES = 1 << 18
+
+KEYS = arrow_schema({"key": Column(STRING)})
+
+_STEP_BYTES = 8 << 20  # Rows are moved this many bytes at a time.
+_BYTES_A_COLUMN = 1 << 10  # In a block, so that Arrow's description of each column stays a small share.
+_GAP_BYTES = 256 << 10  # Reading over a gap this small is cheaper than another request.
+
+
+class PieceWriter(contextlib.ExitStack):
+    """Takes rows and entries in any order. Nothing is kept unless `finish` is called.
+
+    On a local disk, rows that fill a block by themselves go straight into the file, unsorted. Reading those one by
+    one costs nothing more there, and they never wait in memory.
+    """
+
+    def __init__(self, staging: Staging, is_lasting: bool = False) -> None:
+        super().__init__()
+        self.staged = Staged()
+        self._staging = staging
+        self.file = self.enter_context(staging.writing(is_lasting))
+        self._schemas: dict[Stream, pa.Schema] = {}
+        self._waiting: dict[Stream, list[tuple[pa.RecordBatch, np.ndarray]]] = collections.defaultdict(list)
+        self._placed: dict[Stream, list[np.ndarray]] = collections.defaultdict(list)
+        self._held_bytes = self._entries = 0
+
+    @property
+    def size(self) -> int:
+        return self.file.size + self._held_bytes
+
+    @property
+    def is_full(self) -> bool:
+        return self._held_bytes >= HELD_BYTES or self.size >= PIECE_BYTES or self._entries >= PIECE_ENTRIES
+
+    def add_rows(self, stream: Stream, rows: pa.RecordBatch, found: np.ndarray) -> None:
+        """`found` is from `pointers.of_rows`, and is this writer's from now on."""
+        if not len(rows):
+            return
+        if stream not in self._schemas or not rows.schema.equals(self._schemas[stream], check_metadata=True):
+            self.staged.add_spec(stream, spec_of(rows.schema), rows["key"][0].as_py())
+            self._schemas.setdefault(stream, rows.schema)
+        if stream.kind == ROWS:
+            self.staged.census.kept[stream.name] += len(rows)
+        self._entries += len(rows)
+        if self._staging.is_local and found["size"].min() >= _block_bytes(rows):
+            self._placed[stream].append(write_blocks(self.file, rows, found))
+        else:
+            order = pointers.shuffle_order(found)
+            self._waiting[stream].append((rows.take(order), found.take(order)))
+            self._held_bytes += int(found["size"].sum()) + _BYTES_A_COLUMN * rows.num_columns
+
+    def add_entries(self, stream: Stream, entries: np.ndarray) -> None:
+        """Entries that bring no rows."""
+        if len(entries):
+            self._placed[stream].append(entries)
+            self._entries += len(entries)
+
+    def add_dropped(self, records: Sequence[Dropped], seed: int, kind: np.dtype = pointers.POINTER) -> None:
+        by_split = collections.defaultdict(list)
+        for record in records:
+            self.staged.census.add_dropped(record)
+            by_split[record.split].append(record.key)
+        for split, keys in by_split.items():
+            rows = pa.record_batch([keys], KEYS)
+            self.add_rows(Stream(DROPPED, split), rows, pointers.of_rows(rows, seed, kind))
+
+    def finish(self, low: int = 0, high: int = pointers.HASH_END) -> Staged:
+        """`low` and `high` bound the hashes, where the caller knows of bounds."""
+        while self._waiting:
+            stream, waiting = self._waiting.popitem()
+            self._placed[stream] += (write_blocks(self.file, *step) for step in _merged(waiting))
+        self._held_bytes, repeated = 0, {}
+        for stream, arrays in self._placed.items():
+            ordered = pointers.in_order(pointers.joined(arrays))
+            self.staged.runs[stream] = [runs.write(self.file, ordered, low, high)]
+            if stream.kind == ROWS and (repeats := pointers.repeats(ordered)).any():
+                repeated[stream] = ordered[repeats][:1]
+        self._placed.clear()
+        self.close()
+        for stream, pointer in repeated.items():  # Found again later, but a flood of one key must not get that far.
+            raise duplicate_key(keys_of(self._staging, pointer, self._schemas[stream])[0], stream.name)
+        return self.staged
+
+
+def staged(staging: Staging, batches: Iterable[tuple[str, pa.RecordBatch]], seed: int) -> Iterator[Staged]:
+    """Writes rows, each batch with the name of its split, as pieces."""
+    remaining = iter(batches)
+    for first in remaining:
+        with PieceWriter(staging) as writer:
+            for split, rows in itertools.chain([first], remaining):
+                writer.add_rows(Stream(ROWS, split), rows, pointers.of_rows(rows, seed))
+                if writer.is_full:
+                    break
+            yield writer.finish()
+
+
+def duplicate_key(key: str, split: str) -> InputError:
+    return InputError(
+        f"Duplicate key {key!r} in split {split}. Keys must be unique: "
+        "look for a file or record that the input holds twice."
+    )
+
+
+def write_blocks(file: BlockWriter, rows: pa.RecordBatch, found: np.ndarray) -> np.ndarray:
+    """Notes each row's place in its pointer, and returns the pointers."""
+    per_block = max(_block_bytes(rows) * len(rows) // max(int(found["size"].sum()), 1), 1)
+    places = [file.append(rows.slice(start, per_block).serialize()) for start in range(0, len(rows), per_block)]
+    block, found["row"] = np.divmod(np.arange(len(rows)), per_block)
+    found["file"] = file.number
+    found["offset"], found["length"] = np.array(places)[block].T
+    return found
+
+
+def fetch(
+    staging: Staging, wanted: np.ndarray, schema: pa.Schema, multiple: int = 1
+) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
+    """The pointers' rows, some megabytes and a `multiple` of rows at a time. All their blocks are held meanwhile."""
+    _, files = np.unique(wanted["file"], return_inverse=True)
+    _, firsts, owners = np.unique(files.astype(np.uint64) << np.uint64(40) | wanted["offset"], True, True)
+    file, offset, length = (wanted[field][firsts].astype(np.int64) for field in ("file", "offset", "length"))
+    apart = np.flatnonzero((np.diff(file) != 0) | (np.diff(offset) - length[:-1] > _GAP_BYTES)) + 1
+    places = list(zip(offset.tolist(), length.tolist(), strict=True))
+
+    def read(span: tuple[int, int]) -> list[pa.Buffer]:
+        return list(map(pa.py_buffer, staging.read(int(file[span[0]]), places[span[0] : span[1]])))
+
+    spans = itertools.pairwise([0, *apart.tolist(), len(places)])
+    messages = list(itertools.chain.from_iterable(staging.each(read, spans)))
+    for step in _steps(wanted, multiple):
+        used, numbers = np.unique(owners[step], return_inverse=True)
+        blocks = [pa.ipc.read_record_batch(messages[block], schema) for block in used.tolist()]
+        yield _picked(blocks, numbers, wanted["row"][step]), wanted[step]
+
+
+def keys_of(staging: Staging, wanted: np.ndarray, schema: pa.Schema) -> list[str]:
+    """Pointers carry only a key's hash."""
+    return [key for rows, _ in fetch(staging, wanted, schema) for key in rows["key"].to_pylist()]
+
+
+def _merged(waiting: list[tuple[pa.RecordBatch, np.ndarray]]) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
+    """The rows of sorted batches, in order."""
+    counts = [len(rows) for rows, _ in waiting]
+    found = pointers.joined([found for _, found in waiting])
+    order = pointers.shuffle_order(found)
+    found, owners = found.take(order), np.repeat(np.arange(len(counts)), counts)[order]
+    within = order - (np.cumsum(counts) - counts)[owners]
+    for step in _steps(found, 1):
+        used, numbers = np.unique(owners[step], return_inverse=True)
+        yield _picked([waiting[batch][0] for batch in used.tolist()], numbers, within[step]), found[step]
+
+
+def _picked(batches: list[pa.RecordBatch], owners: np.ndarray, rows: np.ndarray) -> pa.RecordBatch:
+    """Row `rows[i]` of `batches[owners[i]]`. Batches are sorted, so each gives rows that lie together."""
+    rows = rows.astype(np.int64)
+    starts, stops = np.full(len(batches), np.iinfo(np.int64).max), np.zeros(len(batches), np.int64)
+    np.minimum.at(starts, owners, rows)
+    np.maximum.at(stops, owners, rows + 1)
+    sizes = stops - starts
+    parts = [
+        batch if size == batch.num_rows else batch.slice(start, size)
+        for batch, start, size in zip(batches, starts.tolist(), sizes.tolist(), strict=True)
+    ]
+    if (sizes == 1).all():  # Large rows: one copy instead of two.
+        return pa.concat_batches([parts[owner] for owner in owners.tolist()])
+    return pa.concat_batches(parts).take((np.cumsum(sizes) - stops)[owners] + rows)
+
+
+def _steps(found: np.ndarray, multiple: int) -> list[slice]:
+    starts = np.arange(0, len(found), multiple)
+    before = (np.cumsum(found["size"], dtype=np.int64) - found["size"])[starts]
+    edges = starts[np.flatnonzero(np.diff(before // _STEP_BYTES, prepend=-1))]
+    return list(itertools.starmap(slice, itertools.pairwise([*edges.tolist(), len(found)])))
+
+
+def _block_bytes(rows: pa.RecordBatch) -> int:
+    return max(BLOCK_BYTES, _BYTES_A_COLUMN * rows.num_columns * (rows.num_columns > 64))

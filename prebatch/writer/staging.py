@@ -1,0 +1,76 @@
+"""Files that exist only while a dataset is written. They are made of blocks, each after its checksum."""
+
+import contextlib
+import dataclasses
+import secrets
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, BinaryIO, TypeVar
+
+import xxhash
+
+from prebatch import storage, threads
+from prebatch.errors import CorruptDataError, PrebatchError
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+CHECKSUM_BYTES = 8
+
+_REMOTE_REQUESTS = 16
+
+
+class BlockWriter:
+    def __init__(self, number: int, file: BinaryIO) -> None:
+        self.number = number
+        self.size = 0
+        self._file = file
+
+    def append(self, data: Any) -> tuple[int, int]:
+        """Returns the block's offset and length."""
+        length = CHECKSUM_BYTES + memoryview(data).nbytes
+        self._file.write(xxhash.xxh3_64_digest(data))
+        self._file.write(data)
+        self.size += length
+        return self.size - length, length
+
+
+@dataclasses.dataclass(frozen=True)
+class Staging:
+    """A file is named by a random number, so a repeated attempt never replaces what the first one's result names."""
+
+    scratch: str  # The folder of what serves this attempt alone.
+    lasting: str | None = None  # The folder of what a later attempt can use.
+
+    @property
+    def is_local(self) -> bool:
+        return storage.is_local(self.scratch)
+
+    def url(self, file: int) -> str:
+        return storage.join(self.lasting if file % 2 and self.lasting else self.scratch, f"{file:016x}.rows")
+
+    @contextlib.contextmanager
+    def writing(self, is_lasting: bool = False) -> Iterator[BlockWriter]:
+        number = secrets.randbits(62) * 2 + is_lasting
+        with storage.writing(self.url(number)) as file:
+            yield BlockWriter(number, file)
+
+    def read(self, file: int, blocks: Sequence[tuple[int, int]]) -> list[memoryview]:
+        """The checked content of blocks, given by rising offset and length, in one request."""
+        url, start = self.url(file), blocks[0][0]
+
+        def attempt() -> list[memoryview]:
+            data = memoryview(storage.read(url, start, sum(blocks[-1]) - start))
+            found = [data[offset - start : offset - start + length] for offset, length in blocks]
+            if any(xxhash.xxh3_64_digest(block[CHECKSUM_BYTES:]) != block[:CHECKSUM_BYTES] for block in found):
+                raise CorruptDataError(f"{url} fails its checksum.")
+            return [block[CHECKSUM_BYTES:] for block in found]
+
+        try:
+            return storage.checked(url, attempt)
+        except (FileNotFoundError, CorruptDataError):
+            storage.remove(url)  # So that the next run makes it again.
+            raise PrebatchError(f"The staged file {url} was damaged or removed. Run the same command again.") from None
+
+    def each(self, read: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:
+        """Like `map`; on a store, with several requests at once."""
+        return map(read, items) if self.is_local else threads.mapped(read, items, _REMOTE_REQUESTS)
