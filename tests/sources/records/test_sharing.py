@@ -167,7 +167,7 @@ def test_a_brace_pattern_has_a_limit(tmp_path):
 @pytest.mark.slow
 def test_sharing_a_file_changes_no_stored_byte(tmp_path, monkeypatch):
     path = write_records(
-        tmp_path / "a", [{"n": [n], "ids": list(range(n % 5)), "s": "x" * (n % 7)} for n in range(900)]
+        tmp_path / "a", [{"n": [n], "ids": list(range(1 + n % 5)), "s": "x" * (n % 7)} for n in range(900)]
     )
     build("tfrecord", path, tmp_path / "whole")
     monkeypatch.setattr(sharing, "LEAST_BYTES", 1800)  # Some shares are read in bulk, and some record by record.
