@@ -37,7 +37,8 @@ def resolve(values: Mapping[str, Any]) -> tuple[Recipe, Source]:
 
 def as_json(recipe: Recipe, source: Source) -> dict[str, Any]:
     """Every key with its value, in a form that `resolve` takes back."""
-    return {**recipe.model_dump(mode="json"), **source.model_dump(mode="json")}
+    own = source.model_dump(mode="json", exclude={"roles"})  # The recipe's `roles` also hold those that a plan found.
+    return {**recipe.model_dump(mode="json"), **own}
 
 
 def files_of(*groups: Settings) -> dict[str, list[str]]:

@@ -21,7 +21,7 @@ from beam_jobs.sources.photos import DecodesPhotos
 from beam_jobs.sources.split_files import Listed, SplitFiles, is_notice
 from beam_jobs.sources.webdataset import samples
 from beam_jobs.sources.webdataset.columns import Columns, MissingError
-from beam_jobs.sources.webdataset.members import Mapped
+from beam_jobs.sources.webdataset.members import MASK, Mapped
 from beam_jobs.sources.webdataset.samples import Sample
 from prebatch import storage
 from prebatch.errors import InputError
@@ -63,9 +63,9 @@ class WebDataset(DecodesPhotos, SplitFiles):
         warnings = plan.warnings + columns.settle(first, self.roles)
         settled = {name: mapped.model_dump(exclude_none=True) for name, mapped in columns.settled.items()}
         units = sharing.shared(plan.units, self.cuts) if tars else plan.units
-        return Plan(
-            [Unit(unit.where | {"columns": settled}, unit.size) for unit in units], plan.files, classes, {}, warnings
-        )
+        units = [Unit(unit.where | {"columns": settled}, unit.size) for unit in units]
+        roles = {name: "mask" for name, mapped in columns.settled.items() if mapped.type == MASK}
+        return Plan(units, plan.files, classes, warnings=warnings, roles=roles)
 
     def _of_tars(self, tars: list[Listed], listing: list[Listed]) -> Plan:
         if empty := [listed.file.url for listed in tars if not listed.file.size]:

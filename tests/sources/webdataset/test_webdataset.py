@@ -144,6 +144,15 @@ def test_further_files_and_fields(tmp_path):
         assert (row["ids"].values.tolist(), json.loads(row["tags"]), row["absent"]) == (notes["ids"], ["é"], 7)
 
 
+@pytest.mark.slow
+def test_a_mask_is_resized_with_its_photo(tmp_path):
+    ids = np.uint8([[0, 200], [7, 0]])
+    write(tmp_path / "in", {"1.jpg": jpeg(1, width=2, height=2), "1.png": encode(Image.fromarray(ids), "PNG")})
+    columns = {"parts": {"member": "png", "type": "mask"}}
+    build("webdataset", tmp_path / "in", tmp_path / "out", columns=columns, preprocess="resize(4)")
+    assert np.array_equal(read_rows(tmp_path / "out")["1"]["parts"], ids.repeat(2, 0).repeat(2, 1))
+
+
 @pytest.mark.parametrize("pack", [dict, lambda files: {"a.tar": tar(files)}])
 def test_a_sample_that_lacks_a_file(tmp_path, pack):
     files = {
