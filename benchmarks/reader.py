@@ -1,22 +1,30 @@
-"""The reader's CPU per 256 px image against a memory copy, and the time to resume."""
+"""The reader's CPU for each row against a memory copy: photos, small rows, and a dataset after ten changes."""
 
 import argparse
+import collections
+import dataclasses
 import itertools
-import json
 import pathlib
 import statistics
-import subprocess
 import tempfile
 import time
+from collections.abc import Callable
 
 import numpy as np
 import pyarrow as pa
 
 import prebatch
-from benchmarks import photos
-from benchmarks.measure import PREBATCH, cpu_seconds
+from benchmarks import rows as kinds
+from benchmarks.measure import cpu_seconds
+from prebatch.format import manifest as manifests
+from prebatch.format.columns import Column, arrow_schema
+from prebatch.format.versions import Draft
+from prebatch.writer.groups import write_group
 
 BATCH = 128
+PHOTO_BYTES = 256 * 256 * 3
+_LEAST_ROWS = 4096
+_SECONDS = 0.25  # Of each measure in a round.
 
 
 class MemoryCopy:
@@ -36,24 +44,7 @@ class MemoryCopy:
 
 
 def drain(batches, steps: int) -> None:
-    for _ in itertools.islice(batches, steps):
-        pass
-
-
-def measure(dataset: pathlib.Path, rounds: int) -> dict[str, list[float]]:
-    """CPU microseconds per image in each round. Rounds alternate, so that noise falls on all alike."""
-    ds = prebatch.open(dataset)
-    shards = (pa.ipc.open_file(dataset / path).read_all() for path in ds.manifest.splits["train"].shards)
-    copy = MemoryCopy(np.concatenate([chunk.to_numpy_ndarray() for shard in shards for chunk in shard["image"].chunks]))
-    steps, results = len(ds) // BATCH, {"copy": [], "steady": [], "first_epoch": []}
-    for seed in range(rounds):
-        results["copy"].append(cpu_seconds(copy) / len(ds) * 1e6)
-        with prebatch.open(dataset).train(BATCH, seed=seed) as loop:
-            batches = iter(loop)
-            for name in ("first_epoch", "steady"):
-                results[name].append(cpu_seconds(lambda batches=batches: drain(batches, steps)) / (steps * BATCH) * 1e6)
-            batches.close()
-    return results
+    collections.deque(itertools.islice(batches, steps), maxlen=0)
 
 
 def first_batch_seconds(dataset: pathlib.Path, step: int, batch: int = BATCH) -> float:
@@ -63,34 +54,81 @@ def first_batch_seconds(dataset: pathlib.Path, step: int, batch: int = BATCH) ->
         return time.perf_counter() - started
 
 
-def report(results: dict[str, list[float]]) -> None:
-    print(f"{'':24}CPU us/image   x a memory copy (least to most)")
-    for name, values in results.items():
-        ratios = sorted(value / copy for value, copy in zip(values, results["copy"], strict=True))
-        spread = f"{statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"
-        print(f"{name:24}{statistics.median(values):12.1f}   {spread}")
+def per_row(epoch: Callable[[], object], rows: int) -> float:
+    """CPU seconds, over whole epochs."""
+    seconds = count = 0
+    while seconds < _SECONDS:
+        seconds, count = seconds + cpu_seconds(epoch), count + rows
+    return seconds / count
+
+
+def read(root: str, seed: int) -> tuple[float, float]:
+    """CPU seconds for each row of the first epoch, start-up included, and of later ones."""
+    ds = prebatch.open(root)
+    steps = len(ds) // BATCH
+    with ds.train(BATCH, seed=seed) as loop:
+        batches = iter(loop)
+        first = cpu_seconds(lambda: drain(batches, steps)) / (steps * BATCH)
+        return first, per_row(lambda: drain(batches, steps), steps * BATCH)
+
+
+def change(root: str) -> None:
+    """Ten changes: new labels, a new column, and selections that in the end hide 30% of the rows."""
+    random = np.random.default_rng(0)
+    for number in range(10):
+        manifest = manifests.read(root)
+        split, draft = manifest.splits["train"], Draft(root, manifest, f"data/change-{number}")
+        (segment,), spec = split.all_segments(), {"label": split.columns["label"], "guess": Column("float32")}
+        values = [each.to_arrow(np.full((segment.stored, *each.shape), number)) for each in spec.values()]
+        group = write_group(draft, "labels", segment, spec, [pa.record_batch(values, arrow_schema(spec))])
+        segment = dataclasses.replace(segment, groups=[*segment.groups, group])
+        segment = draft.select("train", segment, random.random(segment.stored) >= 0.03 * (number + 1))
+        manifests.write(root, draft.finish({}, splits={"train": split.with_segments([segment], split.columns)}))
+
+
+def measure(rows: np.ndarray, rounds: int, with_changes: bool) -> dict[str, list[float]]:
+    """Seconds for each row in each round. Rounds alternate, so that noise falls on all alike."""
+    results, copy = collections.defaultdict(list), MemoryCopy(np.ascontiguousarray(rows))
+    with tempfile.TemporaryDirectory() as scratch:
+        plain = kinds.store(f"{scratch}/plain", rows)
+        if with_changes:
+            change(kinds.store(f"{scratch}/changed", rows))
+        for seed in range(rounds):
+            results["copy"].append(per_row(copy, len(rows)))
+            for name, seconds in zip(("first", "later"), read(plain, seed), strict=True):
+                results[name].append(seconds)
+            if with_changes:
+                results["changed"].append(read(f"{scratch}/changed", seed)[1])
+    return results
+
+
+def line(title: str, ours: list[float], against: list[float], target: str) -> str:
+    ratios = sorted(own / other for own, other in zip(ours, against, strict=True))
+    figure = f"{statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"
+    return f"| {title} | {figure} | {statistics.median(ours) * 1e6:.3g} | {target} |"
 
 
 def main() -> None:
+    cases = {
+        "photos": ("256 px photos", lambda: kinds.noise(arguments.images, PHOTO_BYTES), "1.05"),
+        "6KB": ("6 KB rows", lambda: kinds.tetrominoes(max(4 * arguments.images, _LEAST_ROWS)), "2.5"),
+        "544B": ("544-byte rows", lambda: kinds.text(max(4 * arguments.images, _LEAST_ROWS)), "6"),
+    }
     parser = argparse.ArgumentParser(description=__doc__)
-    photos.add_argument(parser)
-    parser.add_argument("--images", type=int, default=10_240)
-    parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--dataset", type=pathlib.Path, help="measure this dataset instead of building one")
-    parser.add_argument("--json", type=pathlib.Path, help="also save the figures here")
+    parser.add_argument("--images", type=int, default=8192, help="there are four times as many small rows")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--only", choices=cases, nargs="+", default=list(cases))
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        dataset = arguments.dataset or pathlib.Path(scratch, "dataset")
-        if not arguments.dataset:
-            tar = pathlib.Path(scratch, "train.tar")
-            photos.write_train_tar(tar, photos.load(arguments.photos), arguments.images)
-            subprocess.run(
-                [*PREBATCH, "build", "imagenet", "--input", tar, "--output", dataset], check=True, capture_output=True
-            )
-        results = measure(dataset, arguments.rounds)
-    report(results)
-    if arguments.json:
-        arguments.json.write_text(json.dumps(results))
+    print("| Measure | Ratio (least to most) | CPU, µs a row | Target |\n|---|---|---|---|")
+    for name in arguments.only:
+        title, make, target = cases[name]
+        found = measure(make(), arguments.rounds, with_changes=name != "6KB")
+        print(line(f"{title}, x a memory copy", found["later"], found["copy"], f"at most {target}"))
+        if name == "photos":
+            print(line("The same in the first epoch", found["first"], found["copy"], "at most 1.5"))
+        if "changed" in found:
+            title = f"{title} after 10 changes with 30% hidden, x a plain build"
+            print(line(title, found["changed"], found["later"], "at most 1.2"), flush=True)
 
 
 if __name__ == "__main__":

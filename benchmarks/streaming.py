@@ -1,8 +1,8 @@
-"""Streaming throughput from a concurrent server on loopback, with and without 30 ms added to each request."""
+"""Streaming from a server on loopback: CPU against a bare `readinto`, and throughput with 30 ms added to requests."""
 
 import argparse
 import contextlib
-import itertools
+import http.client
 import multiprocessing
 import statistics
 import tempfile
@@ -12,19 +12,21 @@ from collections.abc import Iterator
 import numpy as np
 
 import prebatch
-from tests import stores
-from tests.datasets import write_dataset
+from benchmarks import rows, servers
+from benchmarks.measure import cpu_seconds
+from benchmarks.reader import BATCH, PHOTO_BYTES, drain
+from prebatch.format import manifest as manifests
+from prebatch.reader.splits import SplitReader
 
-BATCH = 128
-DELAYS = (0.0, 0.030)
+DELAY = 0.030
 # Bytes in a row, and rows in a stored batch. Nothing is decoded: that would only hide the network.
-ROWS = {"raw 256 px photos": (256 * 256 * 3, 32), "rows of a JPEG's size": (23_000, 32), "small rows": (2_000, 128)}
+ROWS = {"256 px photos": (PHOTO_BYTES, 32), "2 KB rows": (2_000, 128)}
 
 
 @contextlib.contextmanager
 def served(folder: str, delay: float) -> Iterator[str]:
     """In a process of its own, so that its CPU time and its GIL are not the reader's."""
-    with stores.file_server(folder, delay) as server:
+    with servers.file_server(folder, delay) as server:
         process = multiprocessing.get_context("fork").Process(target=server.serve_forever, daemon=True)
         process.start()
         try:
@@ -35,13 +37,29 @@ def served(folder: str, delay: float) -> Iterator[str]:
 
 
 def measure(url: str, epochs: int) -> tuple[float, float]:
-    """Wall and CPU seconds for each row, from a cold start."""
+    """Wall and CPU seconds for each row, once an epoch has filled the read-ahead."""
     ds = prebatch.open(url)
-    steps = epochs * len(ds) // BATCH
-    wall, cpu = time.perf_counter(), time.process_time()
-    for _ in itertools.islice(ds.train(BATCH), steps):
-        pass
-    return (time.perf_counter() - wall) / (steps * BATCH), (time.process_time() - cpu) / (steps * BATCH)
+    steps = len(ds) // BATCH
+    with ds.train(BATCH) as loop:
+        drain(batches := iter(loop), steps)
+        started = time.perf_counter()
+        cpu = cpu_seconds(lambda: drain(batches, epochs * steps))
+        return (time.perf_counter() - started) / (epochs * steps * BATCH), cpu / (epochs * steps * BATCH)
+
+
+def bare(url: str) -> float:
+    """CPU seconds for each row to fetch every stored batch, on one connection, into one buffer. Nothing is checked."""
+    index = SplitReader(url, manifests.read(url), "train").index
+    buffer = np.ones(index.length.max(), np.uint8).data
+    blocks = np.random.default_rng(0).permutation(len(index)).tolist()
+    ranges = [(index.url(i).removeprefix(url), int(index.offset[i]), int(index.length[i])) for i in blocks]
+    with contextlib.closing(http.client.HTTPConnection(url.removeprefix("http://"))) as connection:
+        started = time.process_time()
+        for path, offset, length in ranges:
+            connection.request("GET", path, headers={"Range": f"bytes={offset}-{offset + length - 1}"})
+            if connection.getresponse().readinto(buffer[:length]) != length:
+                raise OSError(f"A reply for {path} was cut short.")
+        return (time.process_time() - started) / index.examples
 
 
 def main() -> None:
@@ -51,20 +69,19 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
 
-    print(f"{'':24}{'MB/s':>8}{'at 30 ms':>10}{'ratio':>7}{'rows/s at 30 ms':>17}{'CPU µs/row':>12}")
+    print("| Rows | CPU, x a bare `readinto` (least to most) | Target | CPU, µs a row | MB/s | MB/s at 30 ms |")
+    print("|---|---|---|---|---|---|")
     for name, (row_bytes, stored_batch) in ROWS.items():
-        rows = np.broadcast_to(
-            np.arange(row_bytes).astype(np.uint8), (options.megabytes * 10**6 // row_bytes, row_bytes)
+        with tempfile.TemporaryDirectory() as folder:
+            rows.store(folder, rows.noise(max(options.megabytes * 10**6 // row_bytes, BATCH), row_bytes), stored_batch)
+            with served(folder, 0) as near, served(folder, DELAY) as far:
+                rounds = [(bare(near), *measure(near, options.epochs)) for _ in range(options.rounds)]
+                delayed, _ = measure(far, options.epochs)
+        ratios, (_, wall, cpu) = sorted(cpu / least for least, _, cpu in rounds), np.median(rounds, axis=0)
+        print(
+            f"| {name} | {statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f}) | at most 1.3 "
+            f"| {cpu * 1e6:.3g} | {row_bytes / 1e6 / wall:,.0f} | {row_bytes / 1e6 / delayed:,.0f} |"
         )
-        with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-            per_shard = (256 << 20) // (row_bytes * stored_batch)
-            write_dataset(folder, {"train": {"x": rows}}, stored_batch=stored_batch, batches_per_shard=per_shard)
-            urls = [stack.enter_context(served(folder, delay)) for delay in DELAYS]
-            rounds = [[measure(url, options.epochs) for url in urls] for _ in range(options.rounds)]
-        (near, _), (far, cpu) = np.median(rounds, axis=0)
-        ratio = statistics.median(without[0] / delayed[0] for without, delayed in rounds)
-        megabytes = row_bytes / 1e6
-        print(f"{name:24}{megabytes / near:8.0f}{megabytes / far:10.0f}{ratio:7.2f}{1 / far:17,.0f}{cpu * 1e6:12.1f}")
 
 
 if __name__ == "__main__":

@@ -1,13 +1,16 @@
 """Writes small datasets straight from arrays, so that reader tests need no Beam job."""
 
+import dataclasses
 import itertools
 
 import numpy as np
 import pyarrow as pa
+import xxhash
 
 from prebatch import storage
 from prebatch.format import manifest
 from prebatch.format.columns import Column, arrow_schema
+from prebatch.native.gather import PAGE_BYTES
 from prebatch.writer import shards
 
 
@@ -66,3 +69,18 @@ def record_batch(spec, rows):
         for name, column in spec.items()
     ]
     return pa.record_batch(arrays, arrow_schema(spec))
+
+
+def with_page_tables(root):
+    """Gives every shard of a page or more its table, as a writer does where stored batches are large."""
+    before = manifest.read(root)
+    files = dict(before.files)
+    for path, file in before.files.items():
+        if path.endswith(".arrow") and file.size >= PAGE_BYTES:
+            data = storage.read(f"{root}/{path}")
+            ends = [*range(PAGE_BYTES, len(data), PAGE_BYTES), len(data)]
+            table = np.array([xxhash.xxh3_64_intdigest(data[end - PAGE_BYTES : end]) for end in ends], "<u8").tobytes()
+            storage.write(f"{root}/{path}.pages", table)
+            files[f"{path}.pages"] = manifest.StoredFile.of(table)
+    manifest.write(root, dataclasses.replace(before, files=files))
+    return root

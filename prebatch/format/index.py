@@ -13,6 +13,7 @@ import numpy as np
 from prebatch import storage, threads
 from prebatch.errors import CorruptDataError
 from prebatch.format import manifest as manifests
+from prebatch.format import pages
 from prebatch.format.columns import Column, Spec
 from prebatch.format.manifest import Manifest
 from prebatch.format.selection import Selection
@@ -59,6 +60,7 @@ class Index:
     # By file:
     urls: list[str]
     file_sizes: np.ndarray
+    page_tables: list[str | None]  # The checksum of its table of pages, if it has one.
     # By block:
     shard: np.ndarray
     offset: np.ndarray
@@ -116,6 +118,7 @@ class Index:
             spec,
             [url for part in parts for url in part.urls],
             end_to_end("file_sizes"),
+            [table for part in parts for table in part.page_tables],
             renumbered((part.shard for part in parts), (len(part.urls) for part in parts)),
             **{name: end_to_end(name) for name in ("offset", "length", "checksum", "in_group", "stored_rows", "rows")},
             blocks=blocks,
@@ -194,6 +197,7 @@ def _of_segment(root: str, manifest: Manifest, segment: Segment, spec: Spec, dat
         spec,
         urls=[storage.join(root, path) for path in paths],
         file_sizes=np.array([manifest.files[path].size for path in paths], np.int64),
+        page_tables=[(table := manifest.files.get(path + pages.SUFFIX)) and table.checksum for path in paths],
         shard=np.concatenate(shards),
         offset=field("offset", np.int64),
         length=field("length", np.int64),

@@ -11,6 +11,7 @@ import xxhash
 
 from prebatch import storage
 from prebatch.errors import CorruptDataError, NoDatasetError, PrebatchError, UsageError
+from prebatch.format import pages
 from prebatch.format.splits import Split as Split
 from prebatch.format.splits import known_fields, typed
 
@@ -28,6 +29,8 @@ _SAFE_PATH = re.compile(r"data(/[\w][\w.@+=-]*)+")
 class StoredFile:
     size: int
     checksum: str
+    # From a shard's writer: the checksum of its table of pages, which a manifest then lists as a file of its own.
+    pages: str | None = dataclasses.field(default=None, compare=False, repr=False)
 
     @classmethod
     def of(cls, data: bytes) -> "StoredFile":
@@ -54,6 +57,12 @@ class Manifest(Mapping[str, Any]):
     earlier: dict[str, str] = dataclasses.field(default_factory=dict)  # The paths of kept manifests, by version.
 
     def __post_init__(self) -> None:
+        tables = {
+            path + pages.SUFFIX: StoredFile(pages.table_bytes(file.size), file.pages)
+            for path, file in self.files.items()
+            if file.pages
+        }
+        object.__setattr__(self, "files", {**self.files, **tables})
         if self.format_version <= FORMAT_VERSION:
             lowest = 2 if any(split.segments for split in self.splits.values()) else 1
             object.__setattr__(self, "format_version", lowest)
@@ -63,7 +72,7 @@ class Manifest(Mapping[str, Any]):
             "format_version": self.format_version,
             **vars(self),
             "splits": {name: split.to_json() for name, split in self.splits.items()},
-            "files": {path: vars(file) for path, file in self.files.items()},
+            "files": {path: {"size": file.size, "checksum": file.checksum} for path, file in self.files.items()},
         }
 
     def shard_bytes(self, split: Split) -> int:

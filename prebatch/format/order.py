@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from prebatch import native
+
 RUN = 16  # Stored batches whose rows are mixed together.
 
 _GOLDEN = 0x9E3779B97F4A7C15
@@ -29,7 +31,10 @@ def derive(*words: int) -> int:
     """A key from several integers. Each is hashed in, so (seed 1, epoch 0) is unrelated to (seed 0, epoch 1)."""
     key = 0
     for word in words:
-        key = int(draw(key ^ (word & _MASK), np.zeros(1, np.uint64))[0])
+        key = ((key ^ int(word) & _MASK) + _GOLDEN) & _MASK  # `draw`, without NumPy's cost for each call.
+        key = (key ^ key >> 30) * 0xBF58476D1CE4E5B9 & _MASK
+        key = (key ^ key >> 27) * 0x94D049BB133111EB & _MASK
+        key ^= key >> 31
     return key
 
 
@@ -77,11 +82,13 @@ class Lanes:
 
 def train_windows(batch_rows: np.ndarray, layout: Lanes, seed: int, start_step: int) -> Iterator[Window]:
     """This host's rows from `start_step` on, for ever. `batch_rows` is each stored batch's row count."""
+    batch_rows = batch_rows.astype(np.int64, copy=False)
     total = int(batch_rows.sum())
     first_row = np.cumsum(batch_rows) - batch_rows
     span = layout.window_steps * layout.batch_size
     windows = max(total // span, 1)  # The last one takes the remainder too, so that no run is short.
-    edges = layout.host_lane_edges()
+    edges, kernels = layout.host_lane_edges(), native.kernels()
+    host = layout.batch_size, *layout.host_slice
     first_epoch, skip = divmod(start_step * layout.batch_size, total)
 
     for epoch in itertools.count(first_epoch):
@@ -94,8 +101,13 @@ def train_windows(batch_rows: np.ndarray, layout: Lanes, seed: int, start_step: 
         for window in range(min(skip // span, windows - 1), windows):
             start = window * span
             size = span if window < windows - 1 else total - start
-            places, dealt = _deal(layout, edges, key, start, size, phase, skip - start)
-            yield Window((places + shifts[np.searchsorted(ends, places, side="right")])[dealt], epoch)
+            if kernels:
+                rows = np.empty((size // layout.batch_size + 2) * layout.host_rows, np.int64)
+                rows = rows[: kernels.deal(ends, shifts, edges, key, *host, start, size, phase, skip - start, rows)]
+            else:
+                places, dealt = _deal(layout, edges, key, start, size, phase, skip - start)
+                rows = (places + shifts[np.searchsorted(ends, places, side="right")])[dealt]
+            yield Window(rows, epoch)
         skip = 0
 
 

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from prebatch import native
+
 _ROWS_AT_ONCE = 1 << 22  # Bounds the memory for bits that are unpacked.
 
 
@@ -54,6 +56,9 @@ class Selection:
     def visible(self, stored_batches: np.ndarray) -> np.ndarray:
         """The visible rows of these stored batches, end to end, each as its place in its stored batch."""
         sizes = self._stored_rows[stored_batches]
+        if kernels := native.kernels():
+            out = np.empty(sizes.sum(), np.int32)
+            return out[: kernels.set_bits(self._bits, self._first_bit[stored_batches], sizes, out)]
         places = np.arange(sizes.sum()) - np.repeat(np.cumsum(sizes) - sizes, sizes)
         bits = places + np.repeat(self._first_bit[stored_batches], sizes)
         return places[(self._bits[bits >> 3] >> (bits & 7) & 1).astype(bool)].astype(np.int32)

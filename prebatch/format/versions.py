@@ -9,7 +9,7 @@ import numpy as np
 import xxhash
 
 from prebatch import storage
-from prebatch.format import index, selection
+from prebatch.format import index, pages, selection
 from prebatch.format import manifest as manifests
 from prebatch.format.columns import Spec, spec_to_json
 from prebatch.format.manifest import Manifest, StoredFile
@@ -84,6 +84,7 @@ class Draft:
         )
         if not keep_earlier:
             used = {path for split in result.splits.values() for path in split.paths()}
+            used |= {path + pages.SUFFIX for path in used}
             folders = tuple(f"{path}/" for path in result.artifacts.values())
             files = {path: file for path, file in self.files.items() if path in used or f"{path}/".startswith(folders)}
             result = dataclasses.replace(result, files=files)

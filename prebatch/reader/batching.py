@@ -95,9 +95,9 @@ def _chunks(
             size = step_rows * (1 if is_first else chunk_steps)
             stop = start - start % size + size
             epochs.append(part.epochs[start])
-            # Nothing that can wait comes before a local loop's first batch.
-            lookahead.reach(count - start, epochs[0], only_current=is_first and not supply.ahead_bytes)
             rows = part.rows if stop >= count and not start else part.rows[start:stop]
+            if not (is_first and supply.hurry(rows, request.columns)):
+                lookahead.reach(count - start, epochs[0])
             yield finished(read(held, rows) if len(rows) else {}, part, start, stop)
             start, is_first = stop, False
 

@@ -4,14 +4,14 @@ import contextlib
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from prebatch.errors import CorruptDataError, UsageError
-from prebatch.format import codecs
+from prebatch.format import blocks, codecs, pages
 from prebatch.format.columns import BYTES, STRING, Column
 from prebatch.format.index import MAX_STORED_BATCH_BYTES, Index, stored_width
 from prebatch.native import gather as kernels
@@ -23,6 +23,7 @@ Batch = dict[str, np.ndarray]
 LENGTH_SUFFIX = "_length"
 
 _SMALL_ROW_BYTES = 16 << 10  # Smaller rows are mostly Python's work, for which threads would only queue.
+_CACHED_BYTES = 64 << 10  # Small frames are gathered this many at a time, and large ones decoded in place.
 _EXPANSION = 10  # A guess at decoded bytes to a stored one, for rows of no fixed size.
 
 
@@ -55,14 +56,17 @@ class Cells:
     index: Index
     name: str
     rows: Rows
-    buffers: Sequence[memoryview]  # For each of `rows.stored_batches`.
+    buffers: list[memoryview]  # For each of `rows.stored_batches`.
     starts: np.ndarray  # Where in each the column lies, as in `Index.starts`.
     column: Column
+    pages: list[kernels.Pages | None] | None = None  # For each buffer whose bytes are checked as they are read.
 
     @classmethod
-    def of(cls, index: Index, name: str, rows: Rows, buffers: Sequence[memoryview]) -> "Cells":
+    def of(
+        cls, index: Index, name: str, rows: Rows, buffers: list[memoryview], pages: list[kernels.Pages | None] | None
+    ) -> "Cells":
         starts = index.starts[name][rows.stored_batches].astype(np.int64)
-        return cls(index, name, rows, buffers, starts, index.spec[name])
+        return cls(index, name, rows, buffers, starts, index.spec[name], pages)
 
     def numpy(self, form: Form, decoders: Decoders) -> Batch:
         """The column and, if it is padded, its lengths."""
@@ -72,9 +76,7 @@ class Cells:
         ways, result = way_of[self.rows.stored_batches][self.rows.source], Batch()
         for way in np.unique(ways).tolist():
             places = np.flatnonzero(ways == way)
-            rows = self.rows[places]
-            count = len(rows.stored_batches)
-            alike = Cells(self.index, self.name, rows, self.buffers[:count], self.starts[:count], columns[way])
+            alike = dataclasses.replace(self, rows=self.rows[places], column=columns[way])
             scatter(alike._numpy(form, decoders), places, result, len(self.rows), form)
         return result
 
@@ -88,14 +90,14 @@ class Cells:
         ends, values = self._packed(self._spans())
         if len(values) > MAX_STORED_BATCH_BYTES:
             raise UsageError(f"{count:,} rows of {self.name!r} are over 2 GB. Ask for fewer rows at a time.")
-        buffers = [None, pa.py_buffer((ends // _item_bytes(column)).astype(np.int32))]
+        buffers = [None, pa.py_buffer((ends // item_bytes(column)).astype(np.int32))]
         if column.codec or column.dtype in (STRING, BYTES):
             array = pa.Array.from_buffers(column.arrow_type(), count, [*buffers, pa.py_buffer(values)])
             with self._damage():
                 array.validate(full=True)
             return array
         kind = column.arrow_type()
-        items = pa.Array.from_buffers(kind.value_type, len(values) // _item_bytes(column), [None, pa.py_buffer(values)])
+        items = pa.Array.from_buffers(kind.value_type, len(values) // item_bytes(column), [None, pa.py_buffer(values)])
         return pa.Array.from_buffers(kind, count, buffers, children=[items])
 
     def _numpy(self, form: Form, decoders: Decoders) -> Batch:
@@ -105,6 +107,11 @@ class Cells:
         if name in form.undecoded and stored_width(column) is not None:
             return {name: self._fixed(form)}
         spans = self._spans()
+        if spans.pages:
+            self._copy(spans)
+            spans = spans._replace(pages=None)
+        if column.codec == blocks.NAME:
+            return {name: self._from_blocks(spans, form, decoders)}
         if column.codec and name not in form.pad:
             return {name: self._decoded(spans.views(), form, decoders)}
         if column.codec:
@@ -117,26 +124,60 @@ class Cells:
             with self._damage():
                 return {name: kernels.objects(spans, column.dtype == STRING)}
         ends, packed = self._packed(spans)
-        values, edges = packed.view(column.dtype), (ends // _item_bytes(column)).tolist()
+        values, edges = packed.view(column.dtype), (ends // item_bytes(column)).tolist()
         return {name: np.fromiter((values[a:b] for a, b in itertools.pairwise(edges)), object, len(self.rows))}
 
     def _fixed(self, form: Form) -> np.ndarray:
         out = empty((len(self.rows), stored_width(self.column) or 0), "uint8", form)
-        kernels.copy_rows(self.buffers, self.starts[:, 0].copy(), self.rows.source, self.rows.within, out)
+        self._copy(self._spans(), out)
         return out
+
+    def _from_blocks(self, spans: kernels.Spans, form: Form, decoders: Decoders) -> np.ndarray:
+        column, width = self.column, spans.size.item()
+        out, step = empty((len(self.rows), *column.shape), "uint8", form), max(_CACHED_BYTES // width, 1)
+
+        def decode(part: range) -> None:
+            frames = np.empty((min(step, len(part)), width), np.uint8)
+            for start in part[::step]:
+                some = slice(start, min(start + step, part.stop))
+                if step == 1:
+                    frames = np.frombuffer(spans.buffers[spans.source[start]], np.uint8, width, spans.begin[start])[
+                        None
+                    ]
+                else:
+                    kernels.copy(spans._replace(source=spans.source[some], begin=spans.begin[some]), frames)
+                blocks.decode(frames[: some.stop - start], column.shape, out[some])
+
+        decoders.run(decode, len(out), column.row_bytes)
+        return out
+
+    def _copy(self, spans: kernels.Spans, out: np.ndarray | None = None, places: np.ndarray | None = None) -> None:
+        with self._damage():
+            row = kernels.copy(spans, out, places)
+        if row is not None:
+            block = self.index.blocks[self.name][self.rows.stored_batches[spans.source[row]]]
+            raise pages.damaged(self.index.url(block), self.index.offset[block] + spans.begin[row])
 
     def _spans(self) -> kernels.Spans:
         rows, width = self.rows, stored_width(self.column)
+        begin = self.starts[:, 0].take(rows.source) + rows.within.astype(np.int64) * (4 if width is None else width)
+        spans = kernels.Spans(self.buffers, rows.source, begin, np.array([8 if width is None else width]), self.pages)
         if width is not None:
-            begin = self.starts[rows.source, 0] + rows.within.astype(np.int64) * width
-            return kernels.Spans(self.buffers, rows.source, begin, np.full(len(rows), width))
+            return spans
+        offsets = np.empty((len(rows), 8), np.uint8)
+        self._copy(spans, offsets)
+        first, last = offsets.view("<u4").T.astype(np.int64, order="C") * item_bytes(self.column)
+        begin, size = self.starts[:, 1].take(rows.source) + first, last - first
+        lengths = np.fromiter(map(len, self.buffers), np.int64, len(self.buffers))
         with self._damage():
-            return kernels.spans(self.buffers, self.starts, rows.source, rows.within, _item_bytes(self.column))
+            if ((size < 0) | (begin < 0) | (begin + size > lengths.take(rows.source))).any():
+                raise ValueError("a row is out of bounds")
+        return spans._replace(begin=begin, size=size)
 
     def _packed(self, spans: kernels.Spans) -> tuple[np.ndarray, np.ndarray]:
         ends = np.concatenate([[0], np.cumsum(spans.size)])
         values = np.empty(ends[-1], np.uint8)
-        kernels.copy_spans(spans, ends[:-1], values)
+        self._copy(spans, values, ends[:-1])
         return ends, values
 
     def _padded(self, spans: kernels.Spans, form: Form) -> Batch:
@@ -151,7 +192,7 @@ class Cells:
         out = empty((len(self.rows), length), self.column.dtype, form)
         out.fill(0)
         places = np.arange(len(self.rows)) * (length * item)
-        kernels.copy_spans(spans._replace(size=sizes), places, out.reshape(-1).view(np.uint8))
+        self._copy(spans._replace(size=sizes), out.reshape(-1).view(np.uint8), places)
         return {name: out, name + LENGTH_SUFFIX: (sizes // item).astype(np.int32)}
 
     def _decoded(self, frames: list[memoryview], form: Form, decoders: Decoders) -> np.ndarray:
@@ -246,7 +287,7 @@ def _fixed_to_arrow(column: Column, rows: np.ndarray) -> pa.Array:
     return values if stored is kind else pa.ExtensionArray.from_storage(kind, values)
 
 
-def _item_bytes(column: Column) -> int:
+def item_bytes(column: Column) -> int:
     """What the stored offsets of a column of varying width count."""
     return 1 if column.codec or column.dtype in (STRING, BYTES) else np.dtype(column.dtype).itemsize
 

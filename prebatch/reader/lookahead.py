@@ -40,9 +40,9 @@ class Lookahead:
             self._told.popleft()
             self._is_news = True
 
-    def reach(self, rows_left: int, epoch: int, only_current: bool = False) -> None:
+    def reach(self, rows_left: int, epoch: int) -> None:
         """Call before each read, with what is left of the current part and the epoch that the caller is in."""
-        while not only_current and (part := self._next()) and self._is_due(part, rows_left, epoch):
+        while (part := self._next()) and self._is_due(part, rows_left, epoch):
             self._take()
         if self._is_news:
             self._supply.expect(np.concatenate([part.blocks for part in self._told]))

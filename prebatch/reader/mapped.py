@@ -9,6 +9,7 @@ import mmap
 import os
 import sys
 import weakref
+from collections.abc import Iterable
 from concurrent.futures import Future
 from typing import NamedTuple
 
@@ -16,11 +17,14 @@ import numpy as np
 import pyarrow as pa
 
 from prebatch.errors import CorruptDataError
-from prebatch.format.index import SLACK, Index
+from prebatch.format import pages
+from prebatch.format.index import SLACK, Index, stored_width
+from prebatch.native.gather import PAGE_BYTES, Pages
 from prebatch.reader import supply
+from prebatch.reader.rows import Rows
 from prebatch.threads import Workers, cores
 
-_MAX_MAPPED = 16_384  # By all loops together: Linux allows a process 65,530 mappings.
+_MAX_MAPPED = 16_384  # By all loops together: each may take two of the 65,530 mappings that Linux allows.
 _CACHEABLE_SHARE = 0.5  # Of the machine's memory.
 _CORES = cores()
 _HUGE_PAGES, _POPULATE_READ = 14, 22  # Linux's numbers for madvise.
@@ -31,6 +35,21 @@ class _Mapping(NamedTuple):
     data: memoryview
     address: int
     stamp: int  # Differs for a file that was replaced or written to.
+    pages: Pages | None
+
+
+class Checked(NamedTuple):
+    """What has passed its checksum. It outlives a loop, so that later loops skip the work.
+
+    It goes by each file's stamp, so that a loop that is still on a replaced file cannot vouch for the new one.
+    """
+
+    blocks: np.ndarray  # The stamp with which each passed, or with which its pages took over.
+    pages: dict[tuple[int, int], np.ndarray]  # By file and stamp.
+
+    @classmethod
+    def none(cls, index: Index) -> "Checked":
+        return cls(np.zeros(len(index.length), np.int64), {})
 
 
 # By owner and file, the oldest first. Each use is one call, which the GIL makes atomic: a lock could be held at a fork.
@@ -39,21 +58,18 @@ _owners = itertools.count()
 
 
 class Files:
-    """Maps a split's files as they are needed. Any thread may call it.
+    """Maps a split's files as they are needed. Any thread may call it."""
 
-    `passed` has, for each block, the stamp of the file in which it passed its checksum. It outlives a loop, so that
-    later loops skip the work, while a loop that is still on a replaced file cannot vouch for the new one.
-    """
-
-    def __init__(self, index: Index, passed: np.ndarray) -> None:
-        self._index, self.passed = index, passed
+    def __init__(self, index: Index, checked: Checked) -> None:
+        self._index, self.passed, self._passed_pages = index, checked.blocks, checked.pages
+        self._has_pages = any(index.page_tables)
         self._owner = next(_owners)
         self._files: set[int] = set()
         weakref.finalize(self, _unmap, self._owner, self._files)
         # A split that the page cache cannot keep has to be read from disk in every epoch.
         self.stays_cached = index.length.sum() < _CACHEABLE_SHARE * os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
 
-    def get(self, blocks: np.ndarray) -> list[memoryview]:
+    def get(self, blocks: np.ndarray) -> supply.Blocks:
         index, owner = self._index, self._owner
         files = [_mapped.get((owner, file)) or self._map(file) for file in index.shard[blocks].tolist()]
         starts = index.offset[blocks]
@@ -61,13 +77,13 @@ class Files:
         buffers = [file.data[a:b] for file, a, b in zip(files, starts.tolist(), ends.tolist(), strict=True)]
         stamps = [file.stamp for file in files]
         if self.passed[blocks].tolist() != stamps:
-            for block, data, stamp in zip(blocks.tolist(), buffers, stamps, strict=True):
-                if self.passed[block] != stamp:
+            for block, data, file in zip(blocks.tolist(), buffers, files, strict=True):
+                if self.passed[block] != file.stamp and not file.pages:
                     supply.check(index, block, data)
-                    self.passed[block] = stamp
-        return buffers
+                self.passed[block] = file.stamp
+        return buffers, [file.pages for file in files] if self._has_pages else None
 
-    def get_current(self, blocks: np.ndarray) -> list[memoryview]:
+    def get_current(self, blocks: np.ndarray) -> supply.Blocks:
         """Also notices a file that changed since it was mapped."""
         for file in set(self._index.shard[blocks].tolist()):
             with contextlib.suppress(FileNotFoundError):  # What is mapped stays good.
@@ -76,39 +92,45 @@ class Files:
                     _mapped.pop((self._owner, file), None)
         return self.get(blocks)
 
-    def populate(self, block: int) -> None:
+    def advise(self, block: int, advice: int, start: int = 0, size: int | None = None) -> None:
+        """Tells the kernel of a block, or of a part of it."""
         file = int(self._index.shard[block])
-        mapping = _mapped.get((self._owner, file)) or self._map(file)
-        _advise(mapping.address + int(self._index.offset[block]), int(self._index.length[block]), _POPULATE_READ)
+        address = (_mapped.get((self._owner, file)) or self._map(file)).address + int(self._index.offset[block]) + start
+        size = int(self._index.length[block]) if size is None else size
+        step = _ADVICE_BYTES if advice == mmap.MADV_WILLNEED else size
+        for at in range(0, size, step or 1):
+            _advise(address + at, min(step, size - at), advice)
 
     def close(self) -> None:
         _unmap(self._owner, self._files)
 
     def _map(self, number: int) -> _Mapping:
         url, size = self._index.urls[number], self._index.file_sizes[number]
-        try:
-            with pa.memory_map(url) as file:  # The mapping outlives the descriptor.
-                stamp, data = _stamp(os.fstat(file.fileno())), file.read_buffer()
-        except FileNotFoundError:
-            raise supply.missing(url) from None
+        stamp, data = _map_file(url)
         if data.size != size:
             raise CorruptDataError(f"{url} is damaged: it has {data.size:,} bytes, not {size:,}.")
         # Reading and mapping 2 MB at a time saves most page faults, but brings in bytes that are needed only later.
         if self.stays_cached:
             _advise(data.address, data.size, _HUGE_PAGES)
+        view, own_pages = memoryview(data).cast("B"), None
+        if expected := self._index.page_tables[number]:
+            table = memoryview(_map_file(url + pages.SUFFIX)[1]).cast("B")
+            pages.check_table(url, data.size, table, expected)
+            passed = self._passed_pages.setdefault((number, stamp), np.zeros(len(table) // 8, np.uint8))
+            own_pages = Pages(view, table, passed)
         with contextlib.suppress(KeyError):
             while len(_mapped) >= _MAX_MAPPED:
                 _mapped.popitem(last=False)
         self._files.add(number)
-        return _mapped.setdefault((self._owner, number), _Mapping(memoryview(data).cast("B"), data.address, stamp))
+        return _mapped.setdefault((self._owner, number), _Mapping(view, data.address, stamp, own_pages))
 
 
 class MappedSupply:
     ahead_bytes = 0
 
-    def __init__(self, index: Index, passed: np.ndarray) -> None:
+    def __init__(self, index: Index, checked: Checked) -> None:
         self._index = index
-        self._files = Files(index, passed)
+        self._files = Files(index, checked)
         self._loading: dict[int, Future[None]] = {}
         self._workers = Workers(min(8, _CORES))
 
@@ -119,11 +141,29 @@ class MappedSupply:
             block: self._loading.get(block) or self._workers.submit(self._load, block) for block in blocks.tolist()
         }
 
-    def get(self, blocks: np.ndarray) -> list[memoryview]:
+    def get(self, blocks: np.ndarray) -> supply.Blocks:
         for block in blocks[self._files.passed[blocks] == 0].tolist():
             if block in self._loading:
                 self._loading[block].result()
         return self._files.get(blocks)
+
+    def hurry(self, rows: Rows, names: Iterable[str]) -> bool:
+        """Asks the disk for just what these rows need, all at once. Page faults would read far more, in turn."""
+        index, whole = self._index, set[int]()
+        for name in names:
+            blocks, width = index.blocks[name][rows.stored_batches], stored_width(index.spec[name])
+            is_whole = [width is None or not index.page_tables[file] for file in index.shard[blocks].tolist()]
+            for block in set(blocks[np.array(is_whole, bool)].tolist()) - whole:
+                self._files.advise(block, mmap.MADV_WILLNEED)
+                whole.add(block)
+            if width and not all(is_whole):
+                starts = index.starts[name][rows.stored_batches[rows.source], 0] + rows.within.astype(np.int64) * width
+                own = blocks[rows.source]
+                first = (index.offset[own] + starts) // PAGE_BYTES * PAGE_BYTES - index.offset[own]
+                sizes = -((first - starts - width) // PAGE_BYTES) * PAGE_BYTES
+                for block, start, size in dict.fromkeys(zip(own.tolist(), first.tolist(), sizes.tolist(), strict=True)):
+                    self._files.advise(block, mmap.MADV_WILLNEED, start, size)
+        return True
 
     def close(self) -> None:
         self._workers.close()
@@ -133,10 +173,18 @@ class MappedSupply:
         index = self._index
         if not self._files.stays_cached:
             _read_ahead(index.url(block), int(index.offset[block]), int(index.length[block]))
-        if _CORES > 2:
+        if _CORES > 2 and not index.page_tables[index.shard[block]]:
             self._files.get(np.array([block]))
         elif self._files.stays_cached:  # With no core to spare, a checksum here would only slow the gather.
-            self._files.populate(block)
+            self._files.advise(block, _POPULATE_READ)
+
+
+def _map_file(url: str) -> tuple[int, pa.Buffer]:
+    try:
+        with pa.memory_map(url) as file:  # The mapping outlives the descriptor.
+            return _stamp(os.fstat(file.fileno())), file.read_buffer()
+    except FileNotFoundError:
+        raise supply.missing(url) from None
 
 
 def _stamp(found: os.stat_result) -> int:

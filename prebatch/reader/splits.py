@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import itertools
 import os
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import Any
@@ -19,15 +20,17 @@ from prebatch.format.splits import Segment
 from prebatch.reader import batching, gather, scanning
 from prebatch.reader.cache import DiskCache
 from prebatch.reader.gather import Batch, Cells, Form
-from prebatch.reader.mapped import Files, MappedSupply
+from prebatch.reader.mapped import Checked, Files, MappedSupply
 from prebatch.reader.memory import Pool
 from prebatch.reader.options import Options
+from prebatch.reader.ranges import Ranges
 from prebatch.reader.rows import Rows, pieces
 from prebatch.reader.streamed import Fetcher, StreamedSupply, runs
-from prebatch.reader.supply import Held, Supply
+from prebatch.reader.supply import Blocks, Held, Supply
 from prebatch.storage.session import Session, Traffic
 
 _RECENT_BYTES = 64 << 20  # Of the blocks that `take` downloaded last, since neighbouring rows often follow.
+_SCATTERED = 8  # Rows that are at most one in this many of their stored batches' are fetched alone.
 _PLAIN = Form()
 
 
@@ -44,14 +47,14 @@ class SplitReader:
         with contextlib.closing(Session(self.options.policy)) as session, session.applied():
             self.index = Index.read(root, manifest, self.segments, self.spec)
         self.is_local = storage.is_local(root)
-        self._passed = np.zeros(len(self.index.length), np.int64)
+        self._checked = Checked.none(self.index)
         self._cache = None
         if self.options.cache_dir and not self.is_local:
             self._cache = DiskCache(self.options.cache_dir, self.options.cache_bytes, manifest)
         self._shelf: _Shelf | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_shelf": None, "_passed": np.zeros_like(self._passed)}
+        return {**vars(self), "_shelf": None, "_checked": Checked.none(self.index)}
 
     def take(self, rows: Sequence[int] | np.ndarray, columns: Iterable[str], form: Form = _PLAIN) -> Batch:
         """Visible rows, checked and decoded, in the order given. One that is out of range raises IndexError."""
@@ -79,7 +82,8 @@ class SplitReader:
     ) -> Generator[tuple[int, pa.RecordBatch]]:
         """For each stored batch with visible rows: the number of the first, and the rows as they are stored.
 
-        Without `checked`, narrow columns are read apart from the rest of their blocks, which no checksum covers.
+        Columns are read apart from the rest of their stored batches where the shard has checksums for its pages.
+        Without `checked` they always are, and no checksum may cover them.
         """
         names = list(columns)
         for first, cells in self._scan(names, stored_batches, checked):
@@ -106,6 +110,9 @@ class SplitReader:
         if shelf is None or shelf.pid != os.getpid():
             shelf = self._shelf = _Shelf(self)
         parts: Sequence[tuple[np.ndarray | None, Rows]] = [(None, Rows.of(index, numbers))]
+        if not self.is_local and shelf.is_scattered(parts[0][1], names):
+            yield from shelf.one_by_one(numbers, names)
+            return
         if len(parts[0][1].stored_batches) > 1:
             most_bytes = 1 << 50 if self.is_local else self.options.read_ahead_bytes
             cut = list(pieces(index, index.layers(names), numbers, most_bytes))
@@ -139,10 +146,37 @@ class _Shelf:
     def __init__(self, reader: SplitReader) -> None:
         self.pid, self._index, self._options = os.getpid(), reader.index, reader.options
         self._recent: collections.OrderedDict[int, memoryview] = collections.OrderedDict()
-        self._files = Files(reader.index, reader._passed) if reader.is_local else None
-        self._fetcher = Fetcher(reader.index, Session(reader.options.policy), reader._caches(), Pool(0))
+        self._files = Files(reader.index, reader._checked) if reader.is_local else None
+        self._session, self._ranges = Session(reader.options.policy), Ranges(reader.index)
+        self._fetcher = Fetcher(reader.index, self._session, reader._caches(), Pool(0))
+        self._last_row = -2
 
-    def get(self, blocks: np.ndarray) -> list[memoryview]:
+    def is_scattered(self, rows: Rows, names: list[str]) -> bool:
+        """Whether to fetch the rows alone. A cache, and a caller who goes through rows in order, want whole blocks."""
+        index, last, self._last_row = self._index, self._last_row, int(rows.numbers[-1]) if len(rows) else -2
+        if not len(rows) or rows.numbers[0] == last + 1 or self._options.cache_dir:
+            return False
+        blocks = rows.blocks(index.layers(names))
+        blocks = blocks[~index.in_group[blocks]]
+        is_paged = len(blocks) > 0 and all(index.page_tables[file] for file in index.shard[blocks].tolist())
+        return is_paged and _SCATTERED * len(rows) <= index.stored_rows[rows.stored_batches].sum()
+
+    def one_by_one(self, numbers: np.ndarray, names: list[str]) -> Iterator[tuple[np.ndarray, Iterator[Cells]]]:
+        index = self._index
+
+        def column(cell: tuple[Rows, str]) -> Cells:
+            rows, name = cell
+            if index.in_group[index.blocks[name][rows.stored_batches[0]]]:
+                return next(Held(index, self.get).cells(rows, [name]))
+            with self._session.applied():
+                return self._ranges.column(name, rows)
+
+        wanted = itertools.product((Rows.of(index, number) for number in numbers[:, None]), names)
+        with contextlib.closing(threads.mapped(column, wanted, self._options.connections)) as cells:
+            for place in np.arange(len(numbers))[:, None]:
+                yield place, itertools.islice(cells, len(names))
+
+    def get(self, blocks: np.ndarray) -> Blocks:
         if self._files:
             return self._files.get_current(blocks)
         numbers, recent = blocks.tolist(), self._recent
@@ -157,7 +191,7 @@ class _Shelf:
         with contextlib.suppress(KeyError):  # Another thread may empty it.
             while excess > 0:
                 excess -= len(recent.popitem(last=False)[1])
-        return [found[block] for block in numbers]
+        return [found[block] for block in numbers], None
 
 
 def batches(
@@ -172,6 +206,5 @@ def batches(
         caches = [cache for reader in readers for cache in reader._caches()]
         supply = StreamedSupply(index, index.layers(request.columns), options, caches, traffic, len(readers) > 1)
     else:
-        passed = [reader._passed for reader in readers]
-        supply = MappedSupply(index, passed[0] if len(passed) == 1 else np.concatenate(passed))
+        supply = MappedSupply(index, readers[0]._checked if len(readers) == 1 else Checked.none(index))
     return batching.batches(index, supply, windows, request, options.decode_threads)

@@ -1,6 +1,6 @@
 """Supplies blocks from an object store or HTTP, with one ranged request for each run of neighbours."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 
 import numpy as np
@@ -12,6 +12,7 @@ from prebatch.reader import supply
 from prebatch.reader.cache import DiskCache
 from prebatch.reader.memory import Pool
 from prebatch.reader.options import Options
+from prebatch.reader.rows import Rows
 from prebatch.storage.session import Session, Traffic
 from prebatch.threads import Workers
 
@@ -131,8 +132,11 @@ class StreamedSupply:
         for run in (*self._around(new[is_of_group]), *runs(self._index, new[~is_of_group], self._joined_bytes)):
             held |= dict.fromkeys(run, self._workers.submit(self._fetcher.fetch, run))
 
-    def get(self, blocks: np.ndarray) -> list[memoryview]:
-        return [self._held[block].result()[block] for block in blocks.tolist()]
+    def get(self, blocks: np.ndarray) -> supply.Blocks:
+        return [self._held[block].result()[block] for block in blocks.tolist()], None
+
+    def hurry(self, rows: Rows, names: Iterable[str]) -> bool:
+        return False
 
     def close(self) -> None:
         self._workers.close()

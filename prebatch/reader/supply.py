@@ -4,14 +4,15 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
 
 import numpy as np
-import xxhash
 
 from prebatch.errors import CorruptDataError
 from prebatch.format.index import Index
+from prebatch.native.gather import Pages, checksum
 from prebatch.reader.gather import Cells
 from prebatch.reader.rows import Rows
 
-Get = Callable[[np.ndarray], list[memoryview]]
+# Blocks' bytes, each followed by `index.SLACK` more. They are checked, but for those that come with their file's pages.
+Blocks = tuple[list[memoryview], list[Pages | None] | None]
 
 
 class Supply(Protocol):
@@ -22,8 +23,11 @@ class Supply(Protocol):
     def expect(self, blocks: np.ndarray) -> None:
         """Says which will be needed next, soonest first. Any others may be dropped."""
 
-    def get(self, blocks: np.ndarray) -> list[memoryview]:
-        """Waits for expected ones, and gives their checked bytes, each followed by `index.SLACK` more."""
+    def get(self, blocks: np.ndarray) -> Blocks:
+        """Waits for expected ones."""
+
+    def hurry(self, rows: Rows, names: Iterable[str]) -> bool:
+        """Tells of the first batch. Returns whether it can be had sooner if nothing is expected before it."""
 
     def close(self) -> None:
         """Ends all work, and any `get` that another thread is waiting in."""
@@ -32,23 +36,25 @@ class Supply(Protocol):
 class Held:
     """The buffers of one set of rows, which are asked for as its stored batches come into use."""
 
-    def __init__(self, index: Index, get: Get) -> None:
+    def __init__(self, index: Index, get: Callable[[np.ndarray], Blocks]) -> None:
         self._index, self._get = index, get
-        self._buffers: dict[int, list[memoryview]] = {}
+        self._buffers: dict[int, tuple[list[memoryview], list[Pages | None]]] = {}
 
     def cells(self, rows: Rows, names: Iterable[str]) -> Iterator[Cells]:
         """`rows` is that set, or a part of it."""
         count = len(rows.stored_batches)
         for name in names:
             layer = self._index.blocks[name]
-            buffers = self._buffers.setdefault(id(layer), [])
+            buffers, pages = self._buffers.setdefault(id(layer), ([], []))
             if len(buffers) < count:
-                buffers += self._get(layer[rows.stored_batches[len(buffers) :]])
-            yield Cells.of(self._index, name, rows, buffers[:count])
+                more, their_pages = self._get(layer[rows.stored_batches[len(buffers) :]])
+                buffers += more
+                pages += their_pages or [None] * len(more)
+            yield Cells.of(self._index, name, rows, buffers[:count], pages[:count] if any(pages) else None)
 
 
 def is_intact(index: Index, block: int, data: Any) -> bool:
-    return xxhash.xxh3_64_intdigest(data[: int(index.length[block])]) == int(index.checksum[block])
+    return checksum(data[: int(index.length[block])]) == int(index.checksum[block])
 
 
 def check(index: Index, block: int, data: Any) -> None:

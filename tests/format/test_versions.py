@@ -80,7 +80,7 @@ class Changes:
         share = self.rng.choice([0.05, 0.7, 0.97])
         for place, (segment, rows) in enumerate(zip(self.segments, self.stored, strict=True)):
             for row in rows:
-                row["shown"] = self.rng.random() < share or row is self.stored[0][5]
+                row["shown"] = row is self.stored[0][5] or (self.rng.random() < share and row is not self.stored[0][6])
             self.segments[place] = draft.select(f"s{place}", segment, np.array([row["shown"] for row in rows]))
 
     def drop(self, draft):

@@ -1,0 +1,58 @@
+"""Reads parts of blocks: one column of a stored batch, or of one row."""
+
+import functools
+
+import numpy as np
+
+from prebatch import storage
+from prebatch.errors import CorruptDataError
+from prebatch.format import pages
+from prebatch.format.index import Index, stored_width
+from prebatch.reader import supply
+from prebatch.reader.gather import Cells, item_bytes
+from prebatch.reader.rows import Rows
+
+_TABLES = 256  # Of the shards that were read last. One of 256 MB has a table of 128 KB.
+_VALUE_BYTES = 64  # A guess at a string's size, so that the values usually come with their offsets.
+
+
+class Ranges:
+    """What it reads is checked where the shard has a table of pages, and otherwise not."""
+
+    def __init__(self, index: Index) -> None:
+        self._index = index
+        self._table = functools.lru_cache(_TABLES)(pages.read_table)
+
+    def column(self, name: str, rows: Rows) -> Cells:
+        """Just the bytes that hold these rows, which are of one stored batch and in stored order."""
+        index, number, column = self._index, rows.stored_batches[0], self._index.spec[name]
+        block, starts = int(index.blocks[name][number]), index.starts[name][number : number + 1].astype(np.int64)
+        low, high, width = int(rows.within[0]), int(rows.within[-1]) + 1, stored_width(column)
+        if width is not None:
+            first = int(starts[0, 0]) + low * width
+            data = self.read(block, first, first + (high - low) * width)
+            return Cells(index, name, rows, [data], starts - first, column)
+        first, values, size = int(starts[0, 0]), int(starts[0, 1]), 4 * (high + 1)
+        data = self.read(block, first, max(values + high * _VALUE_BYTES, first + size))
+        begin, end = (item_bytes(column) * int.from_bytes(data[4 * at : 4 * at + 4], "little") for at in (low, high))
+        if values >= first and values + end <= first + len(data):
+            return Cells(index, name, rows, [data], starts - first, column)
+        data = memoryview(b"".join([data[:size], self.read(block, values + begin, values + end)]))
+        return Cells(index, name, rows, [data], np.array([[0, size - begin]]), column)
+
+    def read(self, block: int, start: int, stop: int) -> memoryview:
+        """The result is short where the block ends first."""
+        index, file = self._index, self._index.shard[block]
+        url, size, offset = index.urls[file], int(index.file_sizes[file]), int(index.offset[block])
+        start, stop = offset + start, offset + min(stop, int(index.length[block]))
+        if stop <= start:
+            return memoryview(b"")
+        try:
+            if expected := index.page_tables[file]:
+                return pages.read_range(url, size, self._table(url, size, expected), start, stop)
+            data = storage.read(url, start, stop - start)
+        except FileNotFoundError as error:
+            raise supply.missing(error.filename or url) from None
+        if len(data) != stop - start:
+            raise CorruptDataError(f"{url} is damaged: it is shorter than was written. Copy it again, or rebuild.")
+        return memoryview(data)
