@@ -4,7 +4,7 @@
 
 #include "native.h"
 
-enum { SHORTEST_INPUT = 241, STRIPE = 64, STRIPES = 16, ROUND = STRIPE * STRIPES, READ_AHEAD = 4096 };
+enum { SHORTEST_INPUT = 241, STRIPE = 64, STRIPES = 16, READ_AHEAD = 4096 };
 
 static const uint8_t SECRET[193] =
     "\xb8\xfe\x6c\x39\x23\xa4\x4b\xbe\x7c\x01\x81\x2c\xf7\x21\xad\x1c\xde\xd4\x6d\xe9\x83\x90\x97\xdb"
@@ -34,44 +34,59 @@ INLINE void scramble(uint64_t *sums) {
     for (int i = 0; i < 8; i++) sums[i] = (sums[i] ^ sums[i] >> 47 ^ word_at(SECRET + 128 + 8 * i)) * 0x9E3779B1U;
 }
 
+/* A copy that goes on beside a checksum, so that memory is read and written at once. Only AVX2 runs one. `to` and
+ * `size` are multiples of 64, and `size` is at most the checksum's. */
+typedef struct {
+    uint8_t *to;
+    const uint8_t *from;
+    int64_t size;
+} Errand;
+
 #if HAVE_AVX2
 #define LOAD(address) _mm256_loadu_si256((const __m256i *)(address))
 
-AVX2 static void add_rounds_avx2(uint64_t *sums, const uint8_t *data, int64_t rounds) {
+AVX2 INLINE void stream_line(uint8_t *to, const uint8_t *from) {
+    _mm256_stream_si256((__m256i *)to, LOAD(from));
+    _mm256_stream_si256((__m256i *)(to + 32), LOAD(from + 32));
+}
+
+AVX2 static void add_stripes_avx2(uint64_t *sums, const uint8_t *data, int64_t stripes, Errand errand) {
     const __m256i prime = _mm256_set1_epi32((int)0x9E3779B1U);
     __m256i halves[2] = {LOAD(sums), LOAD(sums + 4)};
-    for (int64_t at = 0; at < rounds * ROUND; at += ROUND) {
+    for (int64_t first = 0; first < stripes; first += STRIPES) {
         __m256i words[2] = {_mm256_setzero_si256(), _mm256_setzero_si256()};
-        for (int stripe = 0; stripe < STRIPES; stripe++) {
-            __builtin_prefetch(data + at + stripe * STRIPE + READ_AHEAD, 0, 2);
+        int count = stripes - first < STRIPES ? (int)(stripes - first) : STRIPES;
+        for (int stripe = 0; stripe < count; stripe++) {
+            int64_t at = (first + stripe) * STRIPE;
+            __builtin_prefetch(data + at + READ_AHEAD, 0, 2);
+            if (at < errand.size) stream_line(errand.to + at, errand.from + at);
             for (int i = 0; i < 2; i++) {
-                __m256i word = LOAD(data + at + stripe * STRIPE + 32 * i);
+                __m256i word = LOAD(data + at + 32 * i);
                 __m256i keyed = _mm256_xor_si256(word, LOAD(SECRET + 8 * stripe + 32 * i));
                 words[i] = _mm256_add_epi64(words[i], word);
                 halves[i] = _mm256_add_epi64(halves[i], _mm256_mul_epu32(keyed, _mm256_shuffle_epi32(keyed, 0x31)));
             }
         }
         for (int i = 0; i < 2; i++) {
-            __m256i sum = _mm256_add_epi64(halves[i], _mm256_shuffle_epi32(words[i], 0x4E));
+            __m256i sum = halves[i] = _mm256_add_epi64(halves[i], _mm256_shuffle_epi32(words[i], 0x4E));
+            if (count < STRIPES) continue;
             sum = _mm256_xor_si256(_mm256_xor_si256(sum, _mm256_srli_epi64(sum, 47)), LOAD(SECRET + 128 + 32 * i));
             __m256i high = _mm256_slli_epi64(_mm256_mul_epu32(_mm256_srli_epi64(sum, 32), prime), 32);
             halves[i] = _mm256_add_epi64(_mm256_mul_epu32(sum, prime), high);
         }
     }
+    if (errand.size > stripes * STRIPE) stream_line(errand.to + stripes * STRIPE, errand.from + stripes * STRIPE);
     memcpy(sums, halves, sizeof halves);
 }
 #endif
 
 /* `size` is at least SHORTEST_INPUT. */
-static uint64_t checksum(const uint8_t *data, int64_t size) {
+static uint64_t checksum(const uint8_t *data, int64_t size, Errand errand) {
     uint64_t sums[8] = {0xC2B2AE3DU,           0x9E3779B185EBCA87ULL, 0xC2B2AE3D27D4EB4FULL, 0x165667B19E3779F9ULL,
                         0x85EBCA77C2B2AE63ULL, 0x85EBCA77U,           0x27D4EB2F165667C5ULL, 0x9E3779B1U};
     int64_t stripe = 0;
 #if HAVE_AVX2
-    if (use_avx2) {
-        add_rounds_avx2(sums, data, (size - 1) / ROUND);
-        stripe = (size - 1) / ROUND * STRIPES;
-    }
+    if (use_avx2) add_stripes_avx2(sums, data, stripe = (size - 1) / STRIPE, errand);
 #endif
     for (; stripe < (size - 1) / STRIPE; stripe++) {
         add_stripe(sums, data + stripe * STRIPE, SECRET + 8 * (stripe % STRIPES));

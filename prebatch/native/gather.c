@@ -77,10 +77,19 @@ static bool hold(Spans *spans, PyObject *buffers, PyObject *pages) {
 AVX2 static void stream(uint8_t *to, const uint8_t *from, int64_t size, const uint8_t *next) {
     int64_t at = -(uintptr_t)to % LINE, ahead = size < BYTES_AHEAD ? size : BYTES_AHEAD;
     memcpy(to, from, at);
+    if (size >= 2 * PAGE) { /* Four parts at once keep more of memory's banks busy. */
+        int64_t part = (size - at) / (8 * LINE) * (2 * LINE);
+        for (int64_t end = at + part; at < end; at += 2 * LINE)
+            for (int i = 0; i < 8; i++) {
+                int64_t own = at + i / 2 * part + i % 2 * LINE;
+                __builtin_prefetch(from + own + BYTES_AHEAD / 4, 0, 2);
+                stream_line(to + own, from + own);
+            }
+        at += 3 * part;
+    }
     for (; at + LINE <= size; at += LINE) {
         __builtin_prefetch(at + ahead < size ? from + at + ahead : next + (at + ahead - size), 0, 2);
-        _mm256_stream_si256((__m256i *)(to + at), LOAD(from + at));
-        _mm256_stream_si256((__m256i *)(to + at + 32), LOAD(from + at + 32));
+        stream_line(to + at, from + at);
     }
     memcpy(to + at, from + at, size - at);
 }
@@ -88,29 +97,37 @@ AVX2 static void stream(uint8_t *to, const uint8_t *from, int64_t size, const ui
 
 INLINE void copy(uint8_t *to, const uint8_t *from, int64_t size, const uint8_t *next) {
 #if HAVE_AVX2
-    if (size >= STREAMED_ROW && use_avx2) return stream(to, from, size, next);
+    bool is_whole_lines = size >= 4 * LINE && ((uintptr_t)to | size) % LINE == 0;
+    if ((size >= STREAMED_ROW || is_whole_lines) && use_avx2) return stream(to, from, size, next);
 #endif
     if (size == 4) memcpy(to, from, 4);
     else if (size == 8) memcpy(to, from, 8);
     else if (size) memcpy(to, from, size);
 }
 
-/* Checks each page that the row touches, and copies the row's part of it while that is still in the cache. */
+/* Checks each page that the row touches, and copies the row in the same pass over memory. */
 static bool copy_checking(uint8_t *to, const uint8_t *from, int64_t size, const Source *source, const uint8_t *next) {
     const uint8_t *file = source->file.buf;
     uint8_t *passed = source->passed.buf;
     int64_t first = from - file, done = 0;
     for (int64_t page = first / PAGE; size && page * PAGE < first + size; page++) {
         if (__atomic_load_n(passed + page, __ATOMIC_RELAXED)) continue;
-        int64_t end = (page + 1) * PAGE < source->file.len ? (page + 1) * PAGE : source->file.len;
-        if (checksum(file + end - PAGE, PAGE) != word_at((const uint8_t *)source->sums.buf + 8 * page)) return false;
-        __atomic_store_n(passed + page, 1, __ATOMIC_RELAXED);
-        if (to && end - first < size) {
-            int64_t part = end - first - done - (int64_t)((uintptr_t)(to + end - first) % LINE);
-            if (part <= 0) continue;
-            copy(to + done, from + done, part, from + done + part + READ_AHEAD);
-            done += part;
+        int64_t start = ((page + 1) * PAGE < source->file.len ? (page + 1) * PAGE : source->file.len) - PAGE;
+        Errand errand = {0};
+        if (to && use_avx2 && size >= PAGE) {
+            int64_t begin = start > first ? start - first : 0, end = start + PAGE - first;
+            begin = begin > done + LINE ? begin : done;
+            begin += -(uintptr_t)(to + begin) % LINE;
+            int64_t part = ((end < size ? end : size) - begin) / LINE * LINE;
+            if (part > 0) {
+                copy(to + done, from + done, begin - done, from + begin);
+                errand = (Errand){to + begin, from + begin, part < PAGE ? part : PAGE};
+                done = begin + errand.size;
+            }
         }
+        uint64_t expected = word_at((const uint8_t *)source->sums.buf + 8 * page);
+        if (checksum(file + start, PAGE, errand) != expected) return false;
+        __atomic_store_n(passed + page, 1, __ATOMIC_RELAXED);
     }
     if (to) copy(to + done, from + done, size - done, next);
     return true;
@@ -194,7 +211,7 @@ static PyObject *long_checksum(PyObject *self, PyObject *arguments) {
     uint64_t sum = 0;
     bool is_long = data.len >= SHORTEST_INPUT;
     Py_BEGIN_ALLOW_THREADS
-    if (is_long) sum = checksum(data.buf, data.len);
+    if (is_long) sum = checksum(data.buf, data.len, (Errand){0});
     Py_END_ALLOW_THREADS
     PyBuffer_Release(&data);
     return is_long ? PyLong_FromUnsignedLongLong(sum) : refuse("the input is too short");

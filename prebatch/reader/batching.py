@@ -19,9 +19,9 @@ from prebatch.reader.rows import Rows, pieces
 from prebatch.reader.supply import Held, Supply
 
 # Small batches are gathered several steps at a time, so that Python's share of the work stays small.
-_CHUNK_BYTES = 8 << 20
-_CHUNK_ROWS = 16_384
-_MOST_WINDOWS = 8
+_CHUNK_BYTES = 16 << 20
+_CHUNK_ROWS = 32_768
+_MOST_WINDOWS = 16
 _CHUNKS_AHEAD = 2
 _CHUNKS_IN_STREAMED_WINDOW = 8  # Larger ones would themselves read windows ahead, which is the lookahead's job.
 _SMALL_CHUNK_BYTES = 1 << 20  # In training they need be no smaller than this, or than the window.
