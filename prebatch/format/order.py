@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from prebatch import native
+from prebatch.errors import UsageError
 
 RUN = 16  # Stored batches whose rows are mixed together.
 
@@ -83,7 +84,8 @@ class Lanes:
 def train_windows(batch_rows: np.ndarray, layout: Lanes, seed: int, start_step: int) -> Iterator[Window]:
     """This host's rows from `start_step` on, for ever. `batch_rows` is each stored batch's row count."""
     batch_rows = batch_rows.astype(np.int64, copy=False)
-    total = int(batch_rows.sum())
+    if not (total := int(batch_rows.sum())):
+        raise UsageError("This split has no rows to train on.")
     first_row = np.cumsum(batch_rows) - batch_rows
     span = layout.window_steps * layout.batch_size
     windows = max(total // span, 1)  # The last one takes the remainder too, so that no run is short.
