@@ -42,7 +42,7 @@ def _end_with_parent(lifeline: int) -> None:
 def _interrupt_once(*_: Any) -> None:
     """Ctrl-C arrives twice: from the terminal, and passed on by the parent."""
     first = time.monotonic()
-    signal.signal(signal.SIGINT, lambda *_: time.monotonic() - first > 1 and _interrupt_once())
+    signal.signal(signal.SIGINT, lambda *_: _interrupt_once() if time.monotonic() - first > 1 else None)
     raise KeyboardInterrupt
 
 

@@ -24,6 +24,15 @@ class Ragged:
 
     values: np.ndarray
 
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self.values, dtype, copy=copy)
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __getitem__(self, place: Any) -> Any:
+        return self.values[place]
+
 
 def from_examples(examples: Sequence[Example], encoders: Mapping[str, Encoder]) -> pa.RecordBatch:
     """Stacks examples, which must have a `key` and the same columns as each other."""

@@ -52,10 +52,6 @@ class Target:
         online: str | Mapping[str, str] | None,
     ) -> "Target":
         """Checks the options before any row is read."""
-        for name in (splits := list(splits)):
-            check_split_name(name)
-        if not splits:
-            raise UsageError("There is no split to write.")
         if classes is not None:
             if isinstance(classes, str) or len({str(name) for name in classes}) < len(classes):
                 raise UsageError("classes must be a list of class names in label order, each given once.")
@@ -72,7 +68,14 @@ class Target:
         for spec in online.values() if isinstance(online, dict) else [online]:
             ops.check(spec, "s4l")
         url, seed = storage.absolute(output), whole_number("seed", seed)
-        return cls(url, splits, seed, classes or None, dict(codecs or {}), stored_batch, online)
+        return cls(url, [], seed, classes or None, dict(codecs or {}), stored_batch, online).for_splits(splits)
+
+    def for_splits(self, splits: Iterable[str]) -> "Target":
+        for name in (names := list(splits)):
+            check_split_name(name)
+        if not names:
+            raise UsageError("There is no split to write.")
+        return dataclasses.replace(self, splits=names)
 
     @property
     def staging(self) -> Staging:

@@ -145,11 +145,23 @@ def test_any_arguments_are_refused_or_stay_inside_the_arrays(kernels):
     """One valid call, with each number changed in turn. AddressSanitizer sees what an assertion cannot."""
     index, weight = np.int32([[0, 1], [1, 2], [4, 5]]), np.full((3, 2), 0.5, np.float32)
     valid = {
-        "images": noise(2, 6, 6, 3), "out": np.zeros((2, 3, 3, 3), np.float32),
-        "jobs": np.int64([[0, 0, 0], [1, 0, 0]]), "kind": 1, "channels": 3,
-        "rows": index, "row_weights": weight, "height": 6, "out_height": 3, "row_taps": 2,
-        "columns": index, "column_weights": weight, "width": 6, "out_width": 3, "column_taps": 2,
-        "scale": np.ones(9, np.float32), "shift": np.ones(9, np.float32),
+        "images": noise(2, 6, 6, 3),
+        "out": np.zeros((2, 3, 3, 3), np.float32),
+        "jobs": np.int64([[0, 0, 0], [1, 0, 0]]),
+        "kind": 1,
+        "channels": 3,
+        "rows": index,
+        "row_weights": weight,
+        "height": 6,
+        "out_height": 3,
+        "row_taps": 2,
+        "columns": index,
+        "column_weights": weight,
+        "width": 6,
+        "out_width": 3,
+        "column_taps": 2,
+        "scale": np.ones(9, np.float32),
+        "shift": np.ones(9, np.float32),
     }
 
     def call(**changes):
