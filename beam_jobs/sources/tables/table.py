@@ -70,7 +70,8 @@ class TableSource(ColumnSource, TextSource, DecodesPhotos):
             survey.files += sorted(found)
         units = self.units(survey, where, cuts or shares.cut(survey))
         plan = self.text_plan(units, survey.files, classes, features if "text" in roles else None)
-        return dataclasses.replace(plan, warnings=survey.warnings)
+        ops_roles = {name: role for name, (_, role) in pictures.items() if name != "image"}
+        return dataclasses.replace(plan, warnings=survey.warnings, roles=ops_roles)
 
     def find_roles(self, survey: Survey) -> dict[str, str]:
         roles = super().find_roles(survey)

@@ -8,8 +8,10 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
+import prebatch
 from benchmarks import hf_parquet
 from prebatch.errors import PrebatchError
+from tests.builds import build, read_rows
 from tests.sources.tables.reading import lines, read, saved
 
 pytestmark = pytest.mark.slow
@@ -125,6 +127,14 @@ def test_masks_are_never_blended(hf, tmp_path, name):
     assert {name: result.column(name) for name in columns} == {
         name: [np.asarray(one).tolist()] for name, (one,) in columns.items()
     }
+    assert result.plan.roles == {"other": "image", name: "mask"}
+    if name == "label":
+        build("table", tmp_path / "t.parquet", tmp_path / "out", preprocess="resize((3, 4))", online="resize((6, 8))")
+        row = read_rows(tmp_path / "out")["t:0"]
+        assert (row["other"].shape, row[name].tolist()) == ((3, 4, 3), np.asarray(mask(0))[1::2, 1::2].tolist())
+        ds = prebatch.open(tmp_path / "out")
+        resized = ds.online(training=False)(next(iter(ds.eval(1))))[name][0]
+        assert resized.tolist() == row[name].repeat(2, 0).repeat(2, 1).tolist()
 
 
 def test_plain_binary_columns_and_bad_images(tmp_path):
