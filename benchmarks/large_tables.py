@@ -54,7 +54,7 @@ def _wide(path: pathlib.Path, scale: float) -> None:
 
 def _long_rows(path: pathlib.Path, scale: float) -> None:
     texts = (f"{n:4} " * 4_000_000 for n in range(max(int(40 * scale), 1)))
-    if path.suffix == ".parquet":  # A row a page: Parquet's readers hold a whole page.
+    if path.suffix == ".parquet":
         with pq.ParquetWriter(path, pa.schema({"body": pa.string()})) as writer:
             for text in texts:
                 writer.write_table(pa.table({"body": [text]}))
@@ -64,11 +64,18 @@ def _long_rows(path: pathlib.Path, scale: float) -> None:
         file.writelines((text if path.suffix == ".csv" else json.dumps({"body": text})) + "\n" for text in texts)
 
 
+def _one_page(path: pathlib.Path, scale: float) -> None:
+    """PyArrow's defaults put all forty in one page, which its reader decodes whole."""
+    _long_rows(path, scale)
+    pq.write_table(pq.read_table(path).combine_chunks(), path)
+
+
 _CASES: dict[str, tuple[str, Callable[[pathlib.Path, float], None], list[str]]] = {
     "file": (f"One file of {_MEGABYTES} MiB", _long_file, ["csv", "jsonl", "parquet"]),
     "repeated": ("A text of 100 KB, 16,000 times", _repeated, ["parquet"]),
     "wide": ("5,000 columns of 2,000 rows", _wide, ["csv", "parquet"]),
     "rows": ("Forty rows of 20 MB", _long_rows, ["csv", "jsonl", "parquet"]),
+    "page": ("Forty rows of 20 MB in one page", _one_page, ["parquet"]),
 }
 
 

@@ -18,6 +18,7 @@ from prebatch.errors import InputError
 MAGIC = b"PAR1"
 
 _BUFFER_BYTES = 32 << 20  # For all columns together.
+_LARGE_GROUP_BYTES = 4 << 20
 _FIRST_ROWS = 32
 _MICROSECONDS_END = len("2020-01-01 00:00:00.000000")
 
@@ -57,6 +58,8 @@ class Parquet(TypedReader):
                                 column.validate(full=True)
                             yield from self.batches(cells, done, len(part), size * (done + len(part)) // self.count())
                         done += len(part)
+                    if self.metadata.row_group(index).total_byte_size > _LARGE_GROUP_BYTES:
+                        pa.default_memory_pool().release_unused()  # Or the pages of several groups stay resident.
                     if done != end:
                         raise InputError(f"{self.file} is damaged: its rows end at {done:,}, and not at {end:,}.")
                 done = end

@@ -129,7 +129,7 @@ def test_masks_are_never_blended(hf, tmp_path, name):
     }
     assert result.plan.roles == {"other": "image", name: "mask"}
     if name == "label":
-        build("table", tmp_path / "t.parquet", tmp_path / "out", preprocess="resize((3, 4))", online="resize((6, 8))")
+        build("table", tmp_path / "t.parquet", tmp_path / "out", preprocess="resize(3, 4)", online="resize(6, 8)")
         row = read_rows(tmp_path / "out")["t:0"]
         assert (row["other"].shape, row[name].tolist()) == ((3, 4, 3), np.asarray(mask(0))[1::2, 1::2].tolist())
         ds = prebatch.open(tmp_path / "out")

@@ -17,6 +17,7 @@ from beam_jobs.sources.tables import shares, survey
 from beam_jobs.sources.tables.table import TableSource
 from benchmarks import stores
 from prebatch.errors import InputError
+from tests.builds import build, stored_bytes
 from tests.sources.tables.reading import lines, read, saved
 
 ROWS = [{"text": f'é "{n}"\n{n},x\r\n' * (n % 4), "n": None if n == 250 else n + 0.5} for n in range(300)]
@@ -66,6 +67,16 @@ def test_shares_give_the_same_rows_keys_and_messages(tmp_path, monkeypatch, name
         if n != 250
     ]
     assert shared.reasons[0].startswith(f"row {({'t.csv': 503, 't.jsonl': 501}).get(name, 251)}: column 'n' has no")
+
+
+@pytest.mark.slow
+def test_shares_give_the_same_bytes(tmp_path, monkeypatch):
+    path = write(tmp_path / "t.csv")
+    build("table", path, tmp_path / "whole", missing="drop")
+    monkeypatch.setattr(reader, "BLOCK_BYTES", 300)
+    monkeypatch.setattr(shares, "SHARE_BYTES", 2000)
+    build("table", path, tmp_path / "shared", missing="drop")
+    assert stored_bytes(tmp_path / "shared") == stored_bytes(tmp_path / "whole")
 
 
 @pytest.mark.parametrize("name", NAMES)
