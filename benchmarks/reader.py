@@ -8,7 +8,7 @@ import pathlib
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 import pyarrow as pa
@@ -23,7 +23,6 @@ from prebatch.writer.groups import write_group
 
 BATCH = 128
 PHOTO_BYTES = 256 * 256 * 3
-_LEAST_ROWS = 4096
 _SECONDS = 0.25  # Of each measure in a round.
 
 
@@ -43,7 +42,7 @@ class MemoryCopy:
             self._buffer[: len(rows)] = rows
 
 
-def drain(batches, steps: int) -> None:
+def drain(batches: Iterable[object], steps: int) -> None:
     collections.deque(itertools.islice(batches, steps), maxlen=0)
 
 
@@ -56,7 +55,7 @@ def first_batch_seconds(dataset: pathlib.Path, step: int, batch: int = BATCH) ->
 
 def per_row(epoch: Callable[[], object], rows: int) -> float:
     """CPU seconds, over whole epochs."""
-    seconds = count = 0
+    seconds, count = 0.0, 0
     while seconds < _SECONDS:
         seconds, count = seconds + cpu_seconds(epoch), count + rows
     return seconds / count
@@ -110,19 +109,19 @@ def line(title: str, ours: list[float], against: list[float], target: str) -> st
 
 def main() -> None:
     cases = {
-        "photos": ("256 px photos", lambda: kinds.noise(arguments.images, PHOTO_BYTES), "1.05"),
-        "6KB": ("6 KB rows", lambda: kinds.tetrominoes(max(4 * arguments.images, _LEAST_ROWS)), "2.5"),
-        "544B": ("544-byte rows", lambda: kinds.text(max(4 * arguments.images, _LEAST_ROWS)), "6"),
+        "photos": ("256 px photos", lambda images: kinds.noise(images, PHOTO_BYTES), "1.05"),
+        "6KB": ("6 KB rows", lambda images: kinds.tetrominoes(4 * images), "2.5"),
+        "544B": ("544-byte rows", lambda images: kinds.text(4 * images), "6"),
     }
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--images", type=int, default=8192, help="there are four times as many small rows")
+    parser.add_argument("--images", type=int, default=10_240, help="there are four times as many small rows")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--only", choices=cases, nargs="+", default=list(cases))
     arguments = parser.parse_args()
     print("| Measure | Ratio (least to most) | CPU, µs a row | Target |\n|---|---|---|---|")
     for name in arguments.only:
         title, make, target = cases[name]
-        found = measure(make(), arguments.rounds, with_changes=name != "6KB")
+        found = measure(make(max(arguments.images, 2 * BATCH)), arguments.rounds, with_changes=name != "6KB")
         print(line(f"{title}, x a memory copy", found["later"], found["copy"], f"at most {target}"))
         if name == "photos":
             print(line("The same in the first epoch", found["first"], found["copy"], "at most 1.5"))

@@ -57,7 +57,7 @@ def noise(count: int, row_bytes: int) -> np.ndarray:
 
 def store(folder: str | os.PathLike[str], rows: np.ndarray, stored_batch: int | None = None) -> str:
     """Writes the rows with a key, in the order given, as the split `train`."""
-    root, names = os.fspath(folder), rows.dtype.names
+    root, names = os.fspath(folder), rows.dtype.names or ()
     stored_batch = stored_batch or (32 if rows.itemsize >= 4096 else 128)  # As a build, but at most a batch.
     spec = {"key": Column(STRING)} | {
         name: Column(rows.dtype[name].base.name, rows.dtype[name].shape) for name in names

@@ -36,15 +36,17 @@ def served(folder: str, delay: float) -> Iterator[str]:
             process.join()
 
 
-def measure(url: str, epochs: int) -> tuple[float, float]:
-    """Wall and CPU seconds for each row, once an epoch has filled the read-ahead."""
+def measure(url: str, epochs: int) -> tuple[float, float, float]:
+    """Wall seconds, CPU seconds and bytes fetched for each row, once an epoch has filled the read-ahead."""
     ds = prebatch.open(url)
     steps = len(ds) // BATCH
     with ds.train(BATCH) as loop:
         drain(batches := iter(loop), steps)
-        started = time.perf_counter()
+        started, before = time.perf_counter(), loop.stats()["bytes_fetched"]
         cpu = cpu_seconds(lambda: drain(batches, epochs * steps))
-        return (time.perf_counter() - started) / (epochs * steps * BATCH), cpu / (epochs * steps * BATCH)
+        wall, fetched = time.perf_counter() - started, loop.stats()["bytes_fetched"] - before
+    count = epochs * steps * BATCH
+    return wall / count, cpu / count, fetched / count
 
 
 def bare(url: str) -> float:
@@ -64,23 +66,29 @@ def bare(url: str) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--megabytes", type=int, default=1000, help="keep it well above the 256 MB of read-ahead")
-    parser.add_argument("--epochs", type=int, default=2)
+    parser.add_argument("--megabytes", type=int, default=3200, help="of photos; a third as many of small rows")
+    parser.add_argument("--epochs", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
 
-    print("| Rows | CPU, x a bare `readinto` (least to most) | Target | CPU, µs a row | MB/s | MB/s at 30 ms |")
-    print("|---|---|---|---|---|---|")
+    # Unless nearly every byte is fetched in each epoch, the dataset is too small: the reader kept it in memory.
+    print(
+        "| Rows | CPU, x a bare `readinto` (least to most) | Target | CPU, µs a row | MB/s | MB/s at 30 ms | Fetched |"
+    )
+    print("|---|---|---|---|---|---|---|")
     for name, (row_bytes, stored_batch) in ROWS.items():
         with tempfile.TemporaryDirectory() as folder:
-            rows.store(folder, rows.noise(max(options.megabytes * 10**6 // row_bytes, BATCH), row_bytes), stored_batch)
+            count = options.megabytes * 10**6 // row_bytes // (1 if row_bytes == PHOTO_BYTES else 3)
+            rows.store(folder, rows.noise(max(count, BATCH), row_bytes), stored_batch)
             with served(folder, 0) as near, served(folder, DELAY) as far:
                 rounds = [(bare(near), *measure(near, options.epochs)) for _ in range(options.rounds)]
-                delayed, _ = measure(far, options.epochs)
-        ratios, (_, wall, cpu) = sorted(cpu / least for least, _, cpu in rounds), np.median(rounds, axis=0)
+                delayed, _, _ = measure(far, options.epochs)
+        ratios = sorted(cpu / least for least, _, cpu, _ in rounds)
+        _, wall, cpu, fetched = np.median(rounds, axis=0)
         print(
             f"| {name} | {statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f}) | at most 1.3 "
-            f"| {cpu * 1e6:.3g} | {row_bytes / 1e6 / wall:,.0f} | {row_bytes / 1e6 / delayed:,.0f} |"
+            f"| {cpu * 1e6:.3g} | {row_bytes / 1e6 / wall:,.0f} | {row_bytes / 1e6 / delayed:,.0f} "
+            f"| {fetched / row_bytes:.0%} |"
         )
 
 

@@ -190,6 +190,8 @@ def _of_segment(root: str, manifest: Manifest, segment: Segment, spec: Spec, dat
         if (rows := selection.counts()).sum() != segment.examples:
             raise _disagrees(root, segment.selection)
 
+    page_tables = [manifest.files.get(path + pages.SUFFIX) for path in paths]
+
     def field(name: str, dtype: type) -> np.ndarray:
         return np.concatenate([entries[name] for entries in tables.values()]).astype(dtype)
 
@@ -197,7 +199,7 @@ def _of_segment(root: str, manifest: Manifest, segment: Segment, spec: Spec, dat
         spec,
         urls=[storage.join(root, path) for path in paths],
         file_sizes=np.array([manifest.files[path].size for path in paths], np.int64),
-        page_tables=[(table := manifest.files.get(path + pages.SUFFIX)) and table.checksum for path in paths],
+        page_tables=[table.checksum if table else None for table in page_tables],
         shard=np.concatenate(shards),
         offset=field("offset", np.int64),
         length=field("length", np.int64),

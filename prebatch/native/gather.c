@@ -210,9 +210,10 @@ static PyObject *long_checksum(PyObject *self, PyObject *arguments) {
     if (!PyArg_ParseTuple(arguments, "y*", &data)) return NULL;
     uint64_t sum = 0;
     bool is_long = data.len >= SHORTEST_INPUT;
-    Py_BEGIN_ALLOW_THREADS
+    /* Handing the GIL to one of many downloading threads costs more than a short checksum. */
+    PyThreadState *state = data.len > 32 * PAGE ? PyEval_SaveThread() : NULL;
     if (is_long) sum = checksum(data.buf, data.len, (Errand){0});
-    Py_END_ALLOW_THREADS
+    if (state) PyEval_RestoreThread(state);
     PyBuffer_Release(&data);
     return is_long ? PyLong_FromUnsignedLongLong(sum) : refuse("the input is too short");
 }
