@@ -14,8 +14,9 @@ _SIZES_IN_A_DOUBLING = 8
 class Pool:
     """Keeps about `spare_bytes` that nobody uses, and a few pieces of any size. Any thread may take and drop."""
 
-    def __init__(self, spare_bytes: int) -> None:
-        self._spare_bytes = spare_bytes
+    def __init__(self, spare_bytes: int, keeps_all: bool = False) -> None:
+        """`keeps_all` suits an owner who drops much at once and then takes as much again."""
+        self._spare_bytes, self._keeps_all = spare_bytes, keeps_all
         self._spare: dict[int, collections.deque[np.ndarray]] = {}
         self._lent: dict[int, tuple[weakref.ref[np.ndarray], np.ndarray]] = {}
         self._give_back = _returner(weakref.ref(self))
@@ -40,7 +41,7 @@ class Pool:
     def _keep(self, reference: object) -> None:
         _, piece = self._lent.pop(id(reference))
         alike = self._spare.setdefault(len(piece), collections.deque())
-        if len(alike) < 3 or self._unused() + len(piece) <= self._spare_bytes:
+        if self._keeps_all or len(alike) < 3 or self._unused() + len(piece) <= self._spare_bytes:
             alike.append(piece)
 
     def _unused(self) -> int:

@@ -17,7 +17,6 @@ from prebatch.storage.session import Session, Traffic
 from prebatch.threads import Workers
 
 _JOINED_BYTES = 2 << 20  # Past this, a longer request saves little, and delays its first rows.
-_SPARE_SHARE = 0.5  # Of the read-ahead: buffers that wait to be filled again.
 
 
 def runs(index: Index, blocks: np.ndarray, most_bytes: int = _JOINED_BYTES) -> list[list[int]]:
@@ -101,7 +100,7 @@ class StreamedSupply:
         self.ahead_bytes = budget = options.read_ahead_bytes
         self._index = index
         self._session = Session(options.policy, traffic)
-        self._fetcher = Fetcher(index, self._session, caches, Pool(int(budget * _SPARE_SHARE)))
+        self._fetcher = Fetcher(index, self._session, caches, Pool(budget // 2, keeps_all=True))
         self._workers = Workers(options.connections, self._session.close)
         self._held: dict[int, Future[dict[int, memoryview]]] = {}
         self._recent_bytes = budget if keeps_recent else 0
