@@ -69,7 +69,8 @@ static int64_t deal_window(const Window *w) {
         int64_t count = slots_in(end, w->batch, left, right) - slots_in(w->phase, w->batch, left, right), taken = 0;
         int64_t place = w->start + slots_in(end, w->batch, 0, left) - slots_in(w->phase, w->batch, 0, left);
         if (!count) continue;
-        Drawn *sorted = count <= UINT32_MAX ? malloc(count * sizeof *sorted + (4 * count + 1) * sizeof(uint32_t)) : NULL;
+        if (count > UINT32_MAX) return -2;
+        Drawn *sorted = malloc(count * sizeof *sorted + (4 * count + 1) * sizeof(uint32_t));
         if (!sorted) return -2;
         if (!sort_run(w, place, count, sorted, (uint32_t *)(sorted + count))) total = -1;
         for (int64_t step = 0; total > 0 && step * w->batch < end; step++) {
@@ -101,10 +102,11 @@ static PyObject *deal(PyObject *self, PyObject *arguments) {
     }
     Py_buffer *buffers[] = {&w.ends, &w.shifts, &w.edges, &w.out};
     for (int i = 0; i < 4; i++) PyBuffer_Release(buffers[i]);
-    return count == -2 ? PyErr_NoMemory() : count < 0 ? refuse("the window is out of bounds") : PyLong_FromLongLong(count);
+    if (count == -2) return PyErr_NoMemory();
+    return count < 0 ? refuse("the window is out of bounds") : PyLong_FromLongLong(count);
 }
 
-/* Returns how many stored batches hold the rows, or -1 if a row lies before the first. `table` has `1 << bits` zeros. */
+/* Returns how many stored batches hold the rows, or -1 for a row before the first. `table` has `1 << bits` zeros. */
 static int64_t locate_rows(const Py_buffer *arrays, int32_t *table, int bits) {
     const int64_t *first_row = arrays[0].buf, *rows = arrays[1].buf, batches = arrays[0].len / 8;
     int64_t *found = arrays[2].buf, count = 0, total = arrays[1].len / 8;
@@ -163,7 +165,7 @@ static PyObject *set_bits(PyObject *self, PyObject *arguments) {
 }
 
 PyMethodDef order_methods[] = {
-    {"deal", deal, METH_VARARGS, "(ends, shifts, edges, key, batch, first, last, start, size, phase, skip, out) -> rows"},
+    {"deal", deal, METH_VARARGS, "(ends, shifts, edges, key, batch, first, last, start, size, phase, skip, out)"},
     {"locate", locate, METH_VARARGS, "(first_row, rows, stored_batches, source, within) -> stored batches"},
     {"set_bits", set_bits, METH_VARARGS, "(bits, first, sizes, out) -> how many"},
     {NULL},

@@ -15,6 +15,8 @@ from prebatch.format import blocks, codecs, pages
 from prebatch.format.columns import BYTES, STRING, Column
 from prebatch.format.index import MAX_STORED_BATCH_BYTES, Index, stored_width
 from prebatch.native import gather as kernels
+from prebatch.reader import arrays
+from prebatch.reader.arrays import item_bytes
 from prebatch.reader.rows import Rows
 from prebatch.threads import Workers
 
@@ -82,23 +84,13 @@ class Cells:
 
     def arrow(self) -> pa.Array:
         """The values as they are stored, of the column's `arrow_type`."""
-        column, count, form = self.column, len(self.rows), Form()
-        if column.is_fixed_width:
-            return _fixed_to_arrow(column, self._fixed(form))
-        if stored_width(column) is not None:
-            return pa.Array.from_buffers(column.arrow_type(), count, [None, pa.py_buffer(self._fixed(form))])
-        ends, values = self._packed(self._spans())
-        if len(values) > MAX_STORED_BATCH_BYTES:
-            raise UsageError(f"{count:,} rows of {self.name!r} are over 2 GB. Ask for fewer rows at a time.")
-        buffers = [None, pa.py_buffer((ends // item_bytes(column)).astype(np.int32))]
-        if column.codec or column.dtype in (STRING, BYTES):
-            array = pa.Array.from_buffers(column.arrow_type(), count, [*buffers, pa.py_buffer(values)])
-            with self._damage():
-                array.validate(full=True)
-            return array
-        kind = column.arrow_type()
-        items = pa.Array.from_buffers(kind.value_type, len(values) // item_bytes(column), [None, pa.py_buffer(values)])
-        return pa.Array.from_buffers(kind, count, buffers, children=[items])
+        if stored_width(self.column) is not None:
+            return arrays.of_fixed(self.column, self._fixed(Form()))
+        spans = self._spans()
+        if spans.size.sum() > MAX_STORED_BATCH_BYTES:
+            raise UsageError(f"{len(self.rows):,} rows of {self.name!r} are over 2 GB. Ask for fewer rows at a time.")
+        with self._damage():
+            return arrays.of_packed(self.column, *self._packed(spans))
 
     def _numpy(self, form: Form, decoders: Decoders) -> Batch:
         column, name = self.column, self.name
@@ -272,24 +264,6 @@ def blanks(name: str, column: Column, count: int, form: Form) -> Batch:
     if name in form.undecoded and column.codec and (width := stored_width(column)):
         return {name: np.zeros((count, width), np.uint8)}
     return {name: blank(column, count)}
-
-
-def _fixed_to_arrow(column: Column, rows: np.ndarray) -> pa.Array:
-    """As `Column.to_arrow`, from bytes. That one has Arrow import pandas."""
-    kind = column.arrow_type()
-    stored = kind.storage_type if isinstance(kind, pa.BaseExtensionType) else kind
-    flat = [None, pa.py_buffer(rows)]
-    if column.shape:
-        items = pa.Array.from_buffers(stored.value_type, len(rows) * stored.list_size, flat)
-        values = pa.Array.from_buffers(stored, len(rows), [None], children=[items])
-    else:
-        values = pa.Array.from_buffers(stored, len(rows), flat)
-    return values if stored is kind else pa.ExtensionArray.from_storage(kind, values)
-
-
-def item_bytes(column: Column) -> int:
-    """What the stored offsets of a column of varying width count."""
-    return 1 if column.codec or column.dtype in (STRING, BYTES) else np.dtype(column.dtype).itemsize
 
 
 def _converter(column: Column) -> Callable[[Any], Any]:

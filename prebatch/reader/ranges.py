@@ -1,6 +1,7 @@
 """Reads parts of blocks: one column of a stored batch, or of one row."""
 
 import functools
+import threading
 
 import numpy as np
 
@@ -9,7 +10,8 @@ from prebatch.errors import CorruptDataError
 from prebatch.format import pages
 from prebatch.format.index import Index, stored_width
 from prebatch.reader import supply
-from prebatch.reader.gather import Cells, item_bytes
+from prebatch.reader.arrays import item_bytes
+from prebatch.reader.gather import Cells
 from prebatch.reader.rows import Rows
 
 _TABLES = 256  # Of the shards that were read last. One of 256 MB has a table of 128 KB.
@@ -22,6 +24,7 @@ class Ranges:
     def __init__(self, index: Index) -> None:
         self._index = index
         self._table = functools.lru_cache(_TABLES)(pages.read_table)
+        self._locks: dict[str, threading.Lock] = {}  # By shard, so that one thread fetches its table for all.
 
     def column(self, name: str, rows: Rows) -> Cells:
         """Just the bytes that hold these rows, which are of one stored batch and in stored order."""
@@ -49,7 +52,9 @@ class Ranges:
             return memoryview(b"")
         try:
             if expected := index.page_tables[file]:
-                return pages.read_range(url, size, self._table(url, size, expected), start, stop)
+                with self._locks.setdefault(url, threading.Lock()):
+                    table = self._table(url, size, expected)
+                return pages.read_range(url, size, table, start, stop)
             data = storage.read(url, start, stop - start)
         except FileNotFoundError as error:
             raise supply.missing(error.filename or url) from None

@@ -70,8 +70,9 @@ class SplitReader:
     def take_arrow(self, rows: Sequence[int] | np.ndarray, columns: Iterable[str]) -> pa.RecordBatch:
         """The same as they are stored, so with nothing decoded. The result is fit for `write_shard`."""
         names, parts, order = list(columns), [], []
+        schema = arrow_schema({name: self.spec[name] for name in names})
         for places, cells in self._cells(self._numbers(rows), names):
-            parts.append(self._record_batch(cells, names))
+            parts.append(pa.RecordBatch.from_arrays([each.arrow() for each in cells], schema=schema))
             if places is None:
                 return parts[0]
             order.append(places)
@@ -86,8 +87,9 @@ class SplitReader:
         Without `checked` they always are, and no checksum may cover them.
         """
         names = list(columns)
+        schema = arrow_schema({name: self.spec[name] for name in names})
         for first, cells in self._scan(names, stored_batches, checked):
-            yield first, self._record_batch(cells, names)
+            yield first, pa.RecordBatch.from_arrays([each.arrow() for each in cells], schema=schema)
 
     def scan_numpy(
         self, columns: Iterable[str], stored_batches: Iterable[int] | None = None, *, checked: bool = True
@@ -131,10 +133,6 @@ class SplitReader:
         for name in names:
             codecs.require(name, self.spec[name])
         return names
-
-    def _record_batch(self, cells: Iterable[Cells], names: list[str]) -> pa.RecordBatch:
-        schema = arrow_schema({name: self.spec[name] for name in names})
-        return pa.RecordBatch.from_arrays([each.arrow() for each in cells], schema=schema)
 
     def _caches(self) -> list[DiskCache | None]:
         return [self._cache] * len(self.index.urls)
