@@ -45,16 +45,6 @@ class DiskCache:
                 raise UsageError(f"Cannot use {folder} as cache_dir: {error}.") from None
             self._warn(error)
 
-    def get(self, checksum: int, size: int) -> bytes | None:
-        """The caller checks what it gets."""
-        try:
-            data = storage.read(self._path(checksum), 0, size + 1)
-        except OSError:
-            return None
-        with contextlib.suppress(OSError):
-            os.utime(self._path(checksum))
-        return data
-
     def get_into(self, checksum: int, buffer: Any) -> bool:
         """Whether an entry of just that size filled the buffer. The caller checks what it gets."""
         try:

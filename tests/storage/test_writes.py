@@ -74,7 +74,7 @@ def test_patience_rides_out_ten_minutes_unless_retries_were_chosen(store, monkey
 
     with storage.patient():
         outage(590)
-        storage.write(url, data)
+        list(threads.mapped(lambda url: storage.write(url, data), [url], 1))
         file = storage.open_read(url)
     outage(590)
     assert file.read() == data
