@@ -1,43 +1,41 @@
 """Decides, from pointers alone, which rows each part holds and with which label."""
 
 import dataclasses
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import pyarrow as pa
 
-from beam_jobs.labels import rules
+from beam_jobs.labels import deciding
+from beam_jobs.labels.deciding import LOW_CONFIDENCE as LOW_CONFIDENCE
+from beam_jobs.labels.deciding import OVER_CLASS_CAP as OVER_CLASS_CAP
 from beam_jobs.recipe import splits
 from beam_jobs.recipe.keys import Recipe
 from beam_jobs.recipe.splits import Part
 from beam_jobs.source import CONFIDENCE, LABELLED
 from beam_jobs.source import PREDICTION as PREDICTED
-from prebatch.errors import InputError, UsageError
-from prebatch.format.columns import Column, Spec
+from prebatch.errors import InputError
+from prebatch.format.columns import Spec
 from prebatch.writer import pointers
 from prebatch.writer.census import Staged, Tally
 from prebatch.writer.joins import Bucket
 from prebatch.writer.pointers import HASHES, NO_LABEL
 from prebatch.writer.runs import DROPPED, PART, ROWS, Stream
 
-LOW_CONFIDENCE = "low_confidence"
-OVER_CLASS_CAP = "over_class_cap"
-
 # Kinds of streams, and their entries.
 PREDICTIONS = "predictions"
 LISTS = ("subset", "labelled")
-PREDICTION = np.dtype([*HASHES, ("label", "<i4"), ("confidence", "<f4")])
 LISTED = np.dtype([*HASHES, ("line", "<u4")])  # A key's place in the list.
-LABEL_POINTER = np.dtype(
-    [*pointers.POINTER.descr, ("prediction", "<i4"), ("confidence", "<f4"), ("is_labelled", "?"), ("is_pseudo", "?")]
-)
 
 _NAMES_SHOWN = 3
 _STEERING = {PREDICTED: "prediction", CONFIDENCE: "confidence", LABELLED: "is_labelled"}
 
 
 def pointer_kind(recipe: Recipe) -> np.dtype:
-    return LABEL_POINTER if splits.relabels(recipe) else pointers.POINTER
+    if not splits.relabels(recipe):
+        return pointers.POINTER
+    return np.dtype([*pointers.POINTER.descr, *deciding.fields(recipe.pseudo_labels)])
 
 
 def with_pointers(batch: pa.RecordBatch, recipe: Recipe) -> tuple[pa.RecordBatch, np.ndarray]:
@@ -56,13 +54,7 @@ def label_columns(recipe: Recipe, staged: Spec) -> Spec:
     """The stored columns that come from the pointers. A hidden true label stays behind in staging."""
     if not splits.relabels(recipe) or not (label := staged.get("label")) or label.shape:
         return {}
-    pseudo = {"is_pseudo": Column("bool"), "confidence": Column("float32")} if recipe.pseudo_labels else {}
-    return {"label": Column("int32"), **pseudo}
-
-
-def has_usable_label(rows: np.ndarray) -> np.ndarray:
-    """Which rows keep their true label, once `is_labelled` is set. The teacher skips exactly these."""
-    return rows["is_labelled"] & (rows["label"] != NO_LABEL)
+    return deciding.columns(recipe.pseudo_labels)
 
 
 def unmatched_lines(tally: Tally, name: str) -> list[int]:
@@ -93,17 +85,20 @@ class Labelling:
                 rows["is_labelled"] = splits.is_labelled_by_default(recipe)
         for table in bucket.of_kind(PREDICTIONS).values():
             for split in splits.trained_on(recipe) & by_split.keys():
-                _join_predictions(bucket, split, by_split[split], table)
+                take_predictions(
+                    by_split[split], *_matches(by_split[split], table), functools.partial(bucket.key_of, split)
+                )
         for name in LISTS:
             for listed in bucket.of_kind(name).values():
                 self._join_list(bucket, name, listed)
 
         parts = [part for part in splits.parts_of(arranged) if part.source in by_split]
         made = {Stream(PART, part.name): self._label(bucket, part, by_split[part.source]) for part in parts}
-        if origin and origin.max_per_class:
-            _note_merits(bucket.tally, made, origin.max_per_class)
-        elif origin:
-            _count_kept(bucket.tally, made)
+        for stream, rows in made.items() if origin else ():
+            if origin and origin.max_per_class:
+                deciding.note_merits(bucket.tally, rows, origin.max_per_class)
+            else:
+                deciding.count_kept(bucket.tally, stream.name, rows)
         return made
 
     def _join_list(self, bucket: Bucket, name: str, listed: np.ndarray) -> None:
@@ -124,35 +119,15 @@ class Labelling:
         if not splits.relabels(self.recipe):
             return rows
         bucket.refuse_unknown_classes(part.source, rows, self.classes, "prediction")
-        truth, rows, origin, counts = rows["label"], rows.copy(), self.recipe.pseudo_labels, bucket.tally.counts
+        rows, origin = rows.copy(), self.recipe.pseudo_labels
         if not part.relabelled:
-            rows["confidence"] = 1
+            deciding.keep_true(rows)
             return rows
-
-        usable = has_usable_label(rows)
-        if origin and len(lacking := rows[~usable & (rows["prediction"] == NO_LABEL)]):
-            raise InputError(
-                f"{origin.table or 'The input'} has no prediction for {bucket.key_of(part.source, lacking)!r}"
-                f"{' and others' if len(lacking) > 1 else ''}. Every training row that is not `labelled` needs one."
-            )
-        if origin and origin.selects and np.isnan(rows["confidence"][~usable]).any():
-            raise UsageError("min_confidence and max_per_class need a confidence, which these predictions lack.")
-        rows["label"], rows["is_pseudo"], rows["confidence"] = rules.resolve(
-            truth, usable, rows["prediction"], rows["confidence"]
-        )
-        if part.labelled_only:
-            return rows[usable]
-
-        # From here on `prediction` only scores the teacher: 1 where it was right, 0 where wrong, -1 where unknown.
-        is_scored = (truth != NO_LABEL) & (rows["prediction"] != NO_LABEL)
-        rows["prediction"] = np.where(is_scored, rows["prediction"] == truth, -1)
-        counts[part.name, "scored"] += int(is_scored.sum())
-        counts[part.name, "correct"] += int((rows["prediction"] == 1).sum())
-        if origin and origin.min_confidence is not None:
-            kept = rules.is_confident(rows["confidence"], origin.min_confidence)
-            counts[part.name, LOW_CONFIDENCE] += int((~kept).sum())
-            rows = rows[kept]
-        return rows
+        usable = deciding.has_usable_label(rows)
+        if not part.labelled_only:
+            deciding.score(bucket.tally, part.name, rows)
+        deciding.relabel(rows, origin, functools.partial(bucket.key_of, part.source))
+        return rows[usable] if part.labelled_only else _only(bucket, part, rows, deciding.confident(rows, origin))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -163,43 +138,36 @@ class ClassCap:
         return stream.kind == PART
 
     def facts(self, staged: Staged) -> dict[int, int]:
-        """The least merit that a row of each class needs."""
-        return {key[1]: int(best[0]) for key, (_, best) in staged.tally.highest.items() if key[0] == OVER_CLASS_CAP}
+        return deciding.least_merits(staged.tally)
 
     def apply(self, bucket: Bucket, least_merit: Mapping[int, int]) -> dict[Stream, np.ndarray]:
         made = {}
         for stream, rows in bucket.entries.items():
-            classes, inverse = np.unique(rows["label"], return_inverse=True)
-            least = np.array([least_merit.get(label, 0) for label in classes.tolist()], np.uint64)[inverse]
-            made[stream] = rows[~rows["is_pseudo"] | (rules.merit(rows["confidence"], rows["hash"]) >= least)]
-            bucket.tally.counts[stream.name, OVER_CLASS_CAP] += len(rows) - len(made[stream])
-        _count_kept(bucket.tally, made)
+            part = Part(stream.name, stream.name.partition(".")[0])
+            made[stream] = _only(bucket, part, rows, deciding.within_cap(rows, least_merit), OVER_CLASS_CAP)
+            deciding.count_kept(bucket.tally, stream.name, made[stream])
         return made
 
 
-def _join_predictions(bucket: Bucket, split: str, rows: np.ndarray, table: np.ndarray) -> None:
+def _only(bucket: Bucket, part: Part, rows: np.ndarray, kept: np.ndarray, why: str = LOW_CONFIDENCE) -> np.ndarray:
+    keys_of = functools.partial(bucket.keys_of, Stream(ROWS, part.source))
+    deciding.count_dropped(bucket.tally, part.name, why, rows[~kept], keys_of)
+    return rows[kept]
+
+
+def _matches(rows: np.ndarray, table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     ours, theirs = pointers.find(rows, table)
-    label, confidence = table["label"][theirs], table["confidence"][theirs]
-    rows["prediction"][ours], rows["confidence"][ours] = label, confidence
+    return ours, table[theirs]
+
+
+def take_predictions(
+    rows: np.ndarray, ours: np.ndarray, found: np.ndarray, key_of: Callable[[np.ndarray], str]
+) -> None:
+    """Gives the rows at `ours` the table's entries `found`."""
+    for name in {"prediction", *deciding.PSEUDO_COLUMNS}.intersection(found.dtype.names or ()):
+        rows[name][ours] = found[name]
     known = rows["confidence"][ours]
-    if (conflicts := (rows["prediction"][ours] != label) | ((known != confidence) & ~np.isnan(known))).any():
-        key = bucket.key_of(split, rows[ours[conflicts]])
+    conflicts = (rows["prediction"][ours] != found["prediction"]) | ((known != found["confidence"]) & ~np.isnan(known))
+    if conflicts.any():
+        key = key_of(rows[ours[conflicts]])
         raise InputError(f"Duplicate key {key!r} in the prediction table, with different values. Keep one row.")
-
-
-def _note_merits(tally: Tally, parts: Mapping[Stream, np.ndarray], cap: int) -> None:
-    for rows in parts.values():
-        pseudo = rows[rows["is_pseudo"]]
-        pseudo = pseudo[np.argsort(pseudo["label"])]
-        classes, starts = np.unique(pseudo["label"], return_index=True)
-        merits = np.split(rules.merit(pseudo["confidence"], pseudo["hash"]), starts[1:])
-        for label, of_class in zip(classes.tolist(), merits, strict=False):
-            tally.keep_highest((OVER_CLASS_CAP, label), cap, of_class)
-
-
-def _count_kept(tally: Tally, parts: Mapping[Stream, np.ndarray]) -> None:
-    for stream, rows in parts.items():
-        scores = rows["prediction"][rows["is_pseudo"]]
-        tally.counts[stream.name, "pseudo"] += len(scores)
-        tally.counts[stream.name, "kept_scored"] += int((scores >= 0).sum())
-        tally.counts[stream.name, "kept_correct"] += int((scores == 1).sum())

@@ -72,6 +72,7 @@ class PseudoLabels(Settings):
     background_class: bool = False
     signature: str | None = None
     output: str | None = None
+    top_k: Annotated[int, pydantic.Field(ge=1, le=1000)] | None = None
 
     min_confidence: Annotated[float, pydantic.Field(ge=0, le=1)] | None = None
     max_per_class: pydantic.PositiveInt | None = None

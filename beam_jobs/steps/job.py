@@ -10,6 +10,8 @@ from beam_jobs.source import Source, Unit
 from beam_jobs.sources import registry
 from beam_jobs.steps.signals import Channel
 from prebatch import storage, threads
+from prebatch.format.manifest import Manifest
+from prebatch.writer import folder
 from prebatch.writer.folder import STAGING
 from prebatch.writer.staging import Staging
 from prebatch.writer.write_phase import Write
@@ -65,6 +67,9 @@ class Job:
         """As many as the task's share of the input is worth: a lone gzip stream gets every core."""
         cores = threads.cores()
         return max(min(round(2 * cores * task.size / max(self.input_bytes, 1)), cores, _MAX_DECODERS), 1)
+
+    def publish(self, manifest: Manifest) -> Manifest:
+        return folder.publish(self.output, manifest, self.replaces)
 
     @property
     def checkpoints(self) -> str:

@@ -71,7 +71,7 @@ def bad_records(staging: Staging, tally: Tally) -> Iterator[Dropped]:
 
 
 def _run(file: int, offset: int, entries: int, kind: list[list[str]], fences: list[int], *rest: int) -> Run:
-    return Run(file, offset, entries, np.dtype([(name, code) for name, code in kind]), np.array(fences, "u8"), *rest)
+    return Run(file, offset, entries, np.dtype([tuple(field) for field in kind]), np.array(fences, "u8"), *rest)
 
 
 def _url(folder: str, task: int, first_item: int) -> str:

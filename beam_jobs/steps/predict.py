@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from beam_jobs.formats import keylists
-from beam_jobs.labels import joining, prediction_tables
+from beam_jobs.labels import deciding, prediction_tables
 from beam_jobs.labels.classes import whole_number
 from beam_jobs.labels.teacher import views
 from beam_jobs.recipe import splits
@@ -115,7 +115,7 @@ def _look(
         for _, rows, found in as_decoded.prepare(source, [item]).finished:
             keys = rows["key"].to_pylist()
             found["is_labelled"] = [key in listed or splits.is_labelled_by_default(job.recipe) for key in keys]
-            for row in np.flatnonzero(~joining.has_usable_label(found)):
+            for row in np.flatnonzero(~deciding.has_usable_label(found)):
                 viewed.append((keys[row], labeller.views_of(_photo(rows[row : row + 1], item))))
     return group[-1].position, viewed
 

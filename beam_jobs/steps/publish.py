@@ -5,6 +5,7 @@ import json
 
 import xxhash
 
+from beam_jobs.labels import deciding
 from beam_jobs.labels.joining import LISTS
 from beam_jobs.recipe import splits
 from beam_jobs.recipe.splits import Part
@@ -16,8 +17,6 @@ from prebatch.format.manifest import Manifest, Split, StoredFile
 from prebatch.writer import folder
 from prebatch.writer.census import Staged
 from prebatch.writer.write_phase import Written, lost_rows
-
-_PREDICTION_FIGURES = "pseudo", "scored", "correct", "kept_scored", "kept_correct"
 
 
 def publish(written: Written, job: Job) -> str:
@@ -53,7 +52,7 @@ def publish(written: Written, job: Job) -> str:
         artifacts["predictions"] = provenance["teacher"]["predictions"]
     manifest = Manifest("", job.keys, described, files, job.classes, attributes, artifacts, provenance)
     manifest = dataclasses.replace(manifest, fingerprint=folder.fingerprint_of(manifest))
-    return folder.publish(job.output, checks.reviewed(job, manifest), job.replaces).fingerprint
+    return job.publish(checks.reviewed(job, manifest)).fingerprint
 
 
 def _describe(job: Job, written: Written, name: str, parts: list[Part]) -> tuple[Split, StoredFile]:
@@ -65,7 +64,7 @@ def _describe(job: Job, written: Written, name: str, parts: list[Part]) -> tuple
         raise lost_rows(name)
     labels, steps = dict(split.labels), Steps(job.recipe)
     if job.recipe.pseudo_labels and parts[0].relabelled and not parts[0].labelled_only:
-        labels |= {what: staged.tally.sum(names, what) for what in _PREDICTION_FIGURES}
+        labels |= deciding.figures(staged.tally, names)
     described = dataclasses.replace(
         split,
         read=read,
