@@ -9,7 +9,7 @@ from prebatch import storage
 from prebatch.errors import InputError
 from prebatch.storage import FileInfo
 
-WNID = re.compile(r"n\d{8}(?!\d)")
+_WNID = re.compile(r"n\d{8}(?!\d)")
 MAX_BYTES = 2 << 30  # About 80 million keys.
 
 
@@ -59,7 +59,7 @@ def _key_set(url: str, version: FileInfo | None) -> frozenset[str]:
 def read_classes(url: str) -> list[str]:
     """One class name a line. In a list of wnids, words after a wnid are its description and are dropped."""
     names = list(filter(None, lines(read_text(url))))
-    wnids = [re.match(rf"{WNID.pattern}(?![^\s,;:])", name) for name in names]
+    wnids = [re.match(rf"{_WNID.pattern}(?![^\s,;:])", name) for name in names]
     if 2 * sum(map(bool, wnids)) > len(names):
         if stray := [name for name, wnid in zip(names, wnids, strict=True) if not wnid]:
             raise InputError(f"{url} lists wnids, but also {stray[0]!r}, which would shift the labels. Remove it.")

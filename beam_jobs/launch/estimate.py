@@ -131,7 +131,8 @@ def _sample(
             dropped += len(prepared.dropped)
             bad += sum(record.is_bad for record in prepared.dropped)
             # A source that reports no position has to be read to the end of the unit.
-            if time.perf_counter() - started > seconds and 0 < prepared.position < unit.size:
+            is_enough = time.perf_counter() - started > seconds and kept + dropped >= _ROWS_TO_JUDGE_BY
+            if is_enough and 0 < prepared.position < unit.size:
                 position = prepared.position
                 break
     scale = size / position if position else 1

@@ -25,7 +25,7 @@ _STAGED = re.compile(
     rf"([0-9a-f-]+\.(rows|ledger)|[\w.-]+\.heartbeat|(plan|inputs)\.jsonl|go|failure|generation|transform/.+){_PARTIAL}"
 )
 _DATA = re.compile(
-    rf"data/[0-9a-f]{{32}}/([\w.-]+-\d+-of-\d+\.arrow|[\w-]+\.index|quarantine\.jsonl|transform/.+){_PARTIAL}"
+    rf"data/[0-9a-f]{{32}}/([\w.-]+-\d+-of-\d+\.arrow(\.pages)?|[\w-]+\.index|quarantine\.jsonl|transform/.+){_PARTIAL}"
 )
 _CLAIM = re.compile(rf"{STAGING}/([0-9a-f]{{32}})/generation")
 _UNFINISHED_MANIFEST = re.compile(r"manifest\.json\.[0-9a-f]{12}\.partial")

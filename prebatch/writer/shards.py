@@ -8,7 +8,7 @@ import xxhash
 
 from prebatch import storage
 from prebatch.errors import UsageError
-from prebatch.format import index
+from prebatch.format import index, pages
 from prebatch.format.columns import Spec, arrow_schema
 from prebatch.format.manifest import StoredFile
 
@@ -36,13 +36,14 @@ def write_shard(url: str, spec: Spec, batches: Iterable[pa.RecordBatch]) -> tupl
     from one run to the next.
     """
     schema, sink, digest = arrow_schema(spec), _Collector(), xxhash.xxh3_64()
-    entries, size = [], 0
+    entries, size, page_table = [], 0, pages.Table()
     with storage.writing(url, durable=True) as file:
 
         def flush() -> bytes:
             data = sink.take()
             file.write(data)
             digest.update(data)
+            page_table.update(data)
             return data
 
         with pa.ipc.new_file(sink, schema) as writer:
@@ -57,7 +58,8 @@ def write_shard(url: str, spec: Spec, batches: Iterable[pa.RecordBatch]) -> tupl
                 buffers = _buffer_offsets(message, spec, schema)
                 entries.append((size - length, xxhash.xxh3_64_intdigest(message), 0, length, len(batch), buffers))
         size += len(flush())
-    return StoredFile(size, digest.hexdigest()), np.array(entries, index.entry_type(spec))
+    stored = StoredFile(size, digest.hexdigest(), page_table.write(url, len(entries)))
+    return stored, np.array(entries, index.entry_type(spec))
 
 
 def _buffer_offsets(message: pa.Buffer, spec: Spec, schema: pa.Schema) -> list[int]:

@@ -25,7 +25,7 @@ def test_a_large_unit_is_judged_by_its_start(tmp_path, monkeypatch, capsys):
     assert main(["build", "imagenet", "--input", str(tmp_path), "--output", str(tmp_path / "out"), "--dry-run"]) == 0
     printed = capsys.readouterr()
     lines = {line.split()[0]: line.split()[1:] for line in printed.out.splitlines()}
-    assert lines["Estimated"][1] == "32"
+    assert 32 <= int(lines["Estimated"][1]) < 64
     assert int(lines["examples"][0]) == pytest.approx(300, rel=0.15)
     assert float(lines["output"][0]) == pytest.approx(300 * 0.196608, rel=0.15)
     assert "WARNING: Found 1 classes, not 1,000" in printed.err
