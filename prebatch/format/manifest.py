@@ -110,7 +110,7 @@ def read(root: str, version: int | None = None) -> Manifest:
     if version is None or version == latest.version:
         return latest
     if path := latest.earlier.get(str(version)):
-        return _parse(storage.join(root, path), read_file(root, latest, path))
+        return from_bytes(storage.join(root, path), read_file(root, latest, path))
     oldest = min(map(int, latest.earlier), default=latest.version)
     kept = f"versions {oldest} to {latest.version}" if latest.earlier else f"only version {oldest}"
     if 1 <= version < latest.version:
@@ -128,7 +128,7 @@ def _read(root: str) -> Manifest:
         ) from None
     if len(data) > MAX_BYTES:
         raise CorruptDataError(f"{url} is over the limit of {MAX_BYTES >> 20} MB for a manifest.")
-    return _parse(url, data)
+    return from_bytes(url, data)
 
 
 def read_file(root: str, manifest: Manifest, path: str) -> bytes:
@@ -150,7 +150,7 @@ def _first_line(rest: bytes) -> bytes:
     return _FIRST_LINE.format(xxhash.xxh3_64_hexdigest(rest)).encode()
 
 
-def _parse(url: str, data: bytes) -> Manifest:
+def from_bytes(url: str, data: bytes) -> Manifest:
     try:
         return _from_json(url, _intact_json(url, data))
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError, SyntaxError) as error:
