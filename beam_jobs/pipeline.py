@@ -6,11 +6,11 @@ import apache_beam as beam
 from apache_beam.pvalue import AsSingleton, PCollection
 
 from beam_jobs.labels import joining, prediction_tables
-from beam_jobs.steps import checks, layout, predict, publish, side_tables, stage
+from beam_jobs.steps import checks, dedupe, layout, pack, predict, publish, side_tables, stage
 from beam_jobs.steps.job import Job, Task
 from beam_jobs.steps.on_beam import after, collected, run_phase, spread, step
-from prebatch.writer import merge
-from prebatch.writer.joins import Join
+from prebatch.writer import cuts, merge
+from prebatch.writer.joins import Join, KeepAll, Rules
 from prebatch.writer.phases import Phase
 from transforms import quiet_import
 
@@ -41,11 +41,24 @@ def construct(pipeline: beam.Pipeline, job: Job, tasks: list[Task]) -> None:
 
 def _shuffle(job: Job) -> dict[str, Phase]:
     """From staged rows to the parts that will be stored, in order."""
-    merging = merge.Merge(job.staging, job.recipe.shard_bytes)
-    phases: dict[str, Phase] = {f"Merge{level}": merging for level in range(merge.LEVELS)}
-    phases["Select"] = Join(job.staging, joining.Labelling(job.recipe, len(job.classes or ())))
+    recipe, staging = job.recipe, job.staging
+
+    def merges(name: str, shard_bytes: int) -> dict[str, Phase]:
+        return {f"{name}{level}": merge.Merge(staging, shard_bytes) for level in range(merge.LEVELS)}
+
+    read_at_once = cuts.SPAN_BYTES if job.packer else recipe.shard_bytes
+    phases = merges("Merge", read_at_once)
+    select: Rules = joining.Labelling(recipe, len(job.classes or ()))
+    if recipe.dedupe:
+        finding = dedupe.FindDuplicates(recipe.training_splits, recipe.evaluation_overlap == "drop")
+        phases |= {"Dedupe": Join(staging, finding, "Comparing"), **merges("MergeDuplicates", read_at_once)}
+        select = dedupe.WithoutDuplicates(select, recipe)
+    phases["Select"] = Join(staging, select)
     if job.recipe.pseudo_labels and job.recipe.pseudo_labels.max_per_class:
         phases["CapClasses"] = Join(job.staging, joining.ClassCap())
+    if job.packer:
+        phases |= {"Pack": pack.Pack(job), **merges("MergePacked", recipe.shard_bytes)}
+        phases["SelectPacked"] = Join(staging, KeepAll())
     return phases
 
 

@@ -2,8 +2,9 @@
 
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import pyarrow as pa
 
 from beam_jobs.recipe.settings import Settings
@@ -67,6 +68,32 @@ class Filtered(Exception):
     """Raised by `decode` to count a record as filtered; the argument is a short reason such as `unlabelled`."""
 
 
+class Tokenised(NamedTuple):
+    """Has a row for each one given, in order."""
+
+    table: pa.Table  # `key`, `tokens` and any other list with a value for each token.
+    lengths: np.ndarray  # In tokens, also of those that are filtered.
+    filtered: dict[int, str]  # Reasons, by row.
+    bad: dict[int, str]
+
+
+class Packer(Protocol):
+    """For a source whose examples are documents, several of which share a stored row."""
+
+    @property
+    def sequence_length(self) -> int: ...
+
+    @property
+    def files(self) -> dict[str, bytes]:
+        """To keep with the dataset, by name."""
+
+    def tokenised(self, rows: pa.RecordBatch) -> Tokenised:
+        """Takes the examples that filters and `preprocess` have left."""
+
+    def packed(self, documents: pa.RecordBatch) -> Iterator[pa.Table]:
+        """Rows without keys, with `segment_ids` and `document_offsets`, some megabytes at a time."""
+
+
 class Source(Settings):
     """Reads one raw format. Its annotated fields are recipe keys.
 
@@ -102,3 +129,7 @@ class Source(Settings):
     def decode(self, record: Record) -> Example:
         """Gives the columns besides `key`, or raises `BadRecordError`. Several threads call it at once."""
         return dict(record.payload)
+
+    def packer(self) -> Packer | None:
+        """Asked often, so it should be made once."""
+        return None

@@ -1,7 +1,7 @@
 """The pipeline's own recipe keys; a source holds the others. docs/recipes.md describes each."""
 
 import typing
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 import pydantic
 
@@ -113,6 +113,8 @@ class Recipe(Settings):
     filters_after_preprocess: Names = []
     subset: SideFile | None = None
     subset_splits: Names = []
+    dedupe: str | None = None
+    evaluation_overlap: Literal["report", "drop"] = "report"
 
     splits: Annotated[Names, pydantic.AfterValidator(_without_twins)] = []
     training_splits: Annotated[Names, pydantic.Field(min_length=1)] = ["train"]
@@ -128,6 +130,12 @@ class Recipe(Settings):
 
     expected: Expected = Expected()
     strict: bool = False
+
+    @pydantic.model_validator(mode="after")
+    def _knows_what_to_compare(self) -> Self:
+        if self.evaluation_overlap == "drop" and not self.dedupe:
+            raise ValueError("evaluation_overlap needs `dedupe`, the column by which rows are compared")
+        return self
 
     @property
     def plugins(self) -> list[str]:

@@ -6,7 +6,7 @@ import json
 from typing import Any, NamedTuple
 
 from beam_jobs.recipe.keys import Recipe
-from beam_jobs.source import Source, Unit
+from beam_jobs.source import Packer, Source, Unit
 from beam_jobs.sources import registry
 from beam_jobs.steps.signals import Channel
 from prebatch import storage, threads
@@ -56,6 +56,10 @@ class Job:
     @property
     def recipe(self) -> Recipe:
         return self._resolved[0]
+
+    @property
+    def packer(self) -> Packer | None:
+        return self._resolved[1].packer()
 
     def source(self, task: Task) -> Source:
         return registry.unlabelled_source(self.recipe) if task.is_unlabelled else self._resolved[1]

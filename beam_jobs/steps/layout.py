@@ -9,7 +9,7 @@ from beam_jobs.labels import joining
 from beam_jobs.recipe import splits
 from beam_jobs.recipe.keys import Recipe
 from beam_jobs.recipe.splits import Part
-from beam_jobs.steps import checks
+from beam_jobs.steps import checks, dedupe
 from beam_jobs.steps.job import Job
 from prebatch.errors import InputError
 from prebatch.writer import folder
@@ -35,7 +35,10 @@ class Notes:
 
 def lay_out(staged: Staged, job: Job) -> Draft:
     recipe = job.recipe
-    notes = Notes(splits.arrange(recipe, staged.census.splits), _unmatched(recipe, staged))
+    notes = Notes(
+        splits.arrange(recipe, staged.census.splits),
+        [*_unmatched(recipe, staged), *dedupe.warnings(recipe, staged.tally)],
+    )
     for name, parts in list(notes.splits.items()):
         if any(Stream(PART, part.name) in staged.runs for part in parts):
             continue
@@ -77,6 +80,7 @@ def filtered(staged: Staged, parts: list[Part]) -> dict[str, int]:
     reasons = collections.Counter[str]()
     for part in parts if not parts[0].labelled_only else ():
         reasons.update(staged.census.filtered.get(part.source, {}))
+        reasons.update({why: staged.tally.counts[part.source, why] for why in dedupe.REASONS})
     reasons.update({why: staged.tally.sum((part.name for part in parts), why) for why in _FILTERED_IN_JOINS})
     return dict(sorted((+reasons).items()))
 

@@ -15,6 +15,7 @@ from prebatch.writer.runs import Run, Stream
 from prebatch.writer.staging import CHECKSUM_BYTES, Staging
 
 BAD_FILE = "bad records"  # In a tally: with a task, an item, and the file, offset and length of a block.
+TOKENS_READ, TOKENS_FILTERED = "tokens read", "tokens filtered"  # In a tally: after the name of a split.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,13 +12,15 @@ import pyarrow as pa
 from beam_jobs.labels import joining
 from beam_jobs.recipe import plugins
 from beam_jobs.recipe.keys import HELD_OUT, Recipe
-from beam_jobs.source import Example, Filtered, Record, Rows, Source
+from beam_jobs.source import Example, Filtered, Packer, Record, Rows, Source
+from beam_jobs.steps import dedupe
 from beam_jobs.steps.items import Item
+from beam_jobs.steps.ledgers import TOKENS_FILTERED, TOKENS_READ
 from prebatch.errors import BadRecordError, InputError, PrebatchError, describe
 from prebatch.format.columns import DEFAULT_ROLES
 from prebatch.reader.dataset import ops_for_split
 from prebatch.writer import rows
-from prebatch.writer.census import Dropped
+from prebatch.writer.census import Dropped, Tally
 from transforms import encoders, filters
 from transforms.preprocess import Preprocess
 
@@ -45,6 +47,8 @@ class Prepared:
     position: int
     finished: list[Finished] = dataclasses.field(default_factory=list)
     dropped: list[Dropped] = dataclasses.field(default_factory=list)
+    values: list[tuple[str, pa.Array, np.ndarray]] = dataclasses.field(default_factory=list)  # For `dedupe`.
+    tally: Tally = dataclasses.field(default_factory=Tally)
 
 
 class Steps:
@@ -72,11 +76,15 @@ class Steps:
 
     def prepare(self, source: Source, group: list[Item]) -> Prepared:
         prepared = Prepared(len(group), group[-1].position)
-        examples: dict[str, list[Example]] = {}
-        in_bulk = not any(self._works_on_examples(split) for split in {item.split for item in group})
-        for item in _joined(group) if in_bulk else group:
-            if isinstance(item, Rows) and not self._works_on_examples(item.split):
-                prepared.finished.append(self._finish(item.split, rows.from_table(item.table)))
+        examples: dict[str, list[tuple[Example, bytes]]] = {}
+        packer, column = source.packer(), self._recipe.dedupe
+        codecs = {} if packer else self._encoders  # Those of documents are for the packed rows.
+        one_by_one = {item.split for item in group if codecs or self._works_on_examples(item.split)}
+        for item in group if one_by_one else _joined(group):
+            if isinstance(item, Rows) and item.split not in one_by_one:
+                batch = rows.from_table(item.table)
+                digests = dedupe.digests(batch, column) if column else []
+                self._finish(prepared, item.split, batch, digests, packer, group)
                 continue
             for record in _records(item):
                 outcome = self._example(record, source if record is item else None)
@@ -84,9 +92,10 @@ class Steps:
                     prepared.dropped.append(outcome)
                 else:
                     examples.setdefault(record.split, []).append(outcome)
-        self._record_bytes = max((_bytes_of(kept[-1]) for kept in examples.values()), default=1)
+        self._record_bytes = max((_bytes_of(kept[-1][0]) for kept in examples.values()), default=1)
         for split, kept in examples.items():
-            prepared.finished.append(self._finish(split, rows.from_examples(kept, self._encoders)))
+            batch = rows.from_examples([example for example, _ in kept], codecs)
+            self._finish(prepared, split, batch, [digest for _, digest in kept], packer, group)
         return prepared
 
     def grouped(self, stream: Iterable[Item]) -> Iterator[list[Item]]:
@@ -97,7 +106,8 @@ class Steps:
             if isinstance(item, Record):
                 records, size = records + 1, size + max(item.size, self._record_bytes)
             else:  # Work on single examples may make them far larger.
-                size += _GROUP_BYTES if self._works_on_examples(item.split) else 8 * item.table.get_total_buffer_size()
+                may_grow = self._encoders or self._works_on_examples(item.split)
+                size += _GROUP_BYTES if may_grow else 8 * item.table.get_total_buffer_size()
             if records == _GROUP_RECORDS or size >= _GROUP_BYTES:
                 yield group
                 group, records, size = [], 0, 0
@@ -106,21 +116,23 @@ class Steps:
 
     def _works_on_examples(self, split: str) -> bool:
         has_filters = self._filters or self._late_filters or split in self._recipe.drop_empty_masks
-        return bool(self.preprocess(split) or self._encoders or has_filters)
+        return bool(self.preprocess(split) or has_filters)
 
-    def _example(self, record: Record, source: Source | None) -> Example | Dropped:
+    def _example(self, record: Record, source: Source | None) -> tuple[Example, bytes] | Dropped:
+        """The example, and the digest of what `dedupe` compares."""
         try:
             if record.filtered:
                 raise Filtered(record.filtered)
             if record.bad:
                 raise BadRecordError(record.bad)
             example = {**(source.decode(record) if source else record.payload), "key": record.key}
+            digest = dedupe.digest(example, self._recipe.dedupe) if self._recipe.dedupe else b""
             if record.split in self._recipe.drop_empty_masks and filters.has_empty_mask(example):
                 raise Filtered("empty_mask")
             _apply(self._filters, example)
             example = {**self.preprocess(record.split)(example), "key": record.key}
             _apply(self._late_filters, example)
-            return example
+            return example, digest
         except (Filtered, BadRecordError) as error:
             return Dropped(record.split, record.key, record.file, str(error), isinstance(error, BadRecordError))
         except (Exception, SystemExit) as error:
@@ -131,10 +143,45 @@ class Steps:
                 error.add_note(where)
             raise
 
-    def _finish(self, split: str, batch: pa.RecordBatch) -> Finished:
+    def _finish(
+        self,
+        prepared: Prepared,
+        split: str,
+        batch: pa.RecordBatch,
+        digests: list[bytes],
+        packer: Packer | None,
+        group: list[Item],
+    ) -> None:
         if "key" not in batch.schema.names or batch["key"].type != pa.string():
             raise InputError("A source's rows need a string column called `key`.")
-        return Finished(split, *joining.with_pointers(batch, self._recipe))
+        tokens: np.ndarray | int = 0
+        if packer:
+            batch, kept, tokens = _tokenised(prepared, split, batch, packer, group)
+            digests = list(itertools.compress(digests, kept))
+        batch, found = joining.with_pointers(batch, self._recipe)
+        prepared.finished.append(Finished(split, batch, found))
+        if self._recipe.dedupe and len(batch):
+            prepared.values.append((split, batch["key"], dedupe.entries(digests, found, tokens)))
+
+
+def _tokenised(
+    prepared: Prepared, split: str, batch: pa.RecordBatch, packer: Packer, group: list[Item]
+) -> tuple[pa.RecordBatch, np.ndarray, np.ndarray]:
+    """The documents that stay, which of the rows they are, and their lengths. Accounts for the others."""
+    table, lengths, filtered, bad = packer.tokenised(batch)
+    kept = np.ones(len(batch), bool)
+    files = {key: item.file for item in group for key in _keys_of(item)} if bad else {}
+    for row, reason in sorted((filtered | bad).items()):
+        key, kept[row] = batch["key"][row].as_py(), False
+        prepared.dropped.append(Dropped(split, key, files.get(key, ""), reason, row in bad))
+    prepared.tally.counts[split, TOKENS_READ] += int(lengths.sum())
+    prepared.tally.counts[split, TOKENS_FILTERED] += int(lengths[~kept].sum())
+    documents = rows.from_table(table)
+    return documents if kept.all() else documents.filter(kept), kept, lengths[kept]
+
+
+def _keys_of(item: Item) -> list[str]:
+    return [item.key] if isinstance(item, Record) else item.table["key"].to_pylist()
 
 
 def _loaded(paths: Sequence[str], others: Sequence[str]) -> dict[str, Filter]:

@@ -9,7 +9,7 @@ from beam_jobs.labels import deciding
 from beam_jobs.labels.joining import LISTS
 from beam_jobs.recipe import splits
 from beam_jobs.recipe.splits import Part
-from beam_jobs.steps import checks, layout, ledgers, predict
+from beam_jobs.steps import checks, dedupe, layout, ledgers, pack, predict
 from beam_jobs.steps.job import Job
 from beam_jobs.steps.prepare import Steps
 from prebatch import storage
@@ -33,6 +33,10 @@ def publish(written: Written, job: Job) -> str:
         files |= analysed.files
         artifacts |= analysed.artifacts
         attributes = attributes | analysed.attributes
+    for name, data in job.packer.files.items() if job.packer else ():
+        artifacts[name.partition(".")[0]] = path = job.write.path(name)
+        storage.write(storage.join(job.output, path), data, durable=True)
+        files[path] = StoredFile.of(data)
     if staged.census.quarantined.total():
         artifacts["quarantine"] = path = job.write.path("quarantine.jsonl")
         files[path] = _write_quarantine(job, path, staged)
@@ -47,6 +51,8 @@ def publish(written: Written, job: Job) -> str:
         "lists": {name: counts for name, counts in lists.items() if getattr(job.recipe, name)},
         "list_warnings": notes.warnings,
     }
+    if job.recipe.dedupe:
+        provenance["evaluation_overlap"] = dedupe.overlaps(staged.tally)
     if "teacher" in provenance:
         provenance["teacher"] = provenance["teacher"] | predict.description(job)
         artifacts["predictions"] = provenance["teacher"]["predictions"]
@@ -59,17 +65,19 @@ def _describe(job: Job, written: Written, name: str, parts: list[Part]) -> tuple
     staged, names = written.draft.staged, [part.name for part in parts]
     split, index = job.write.split(written, name, [part for part in names if part in written.receipts])
     filtered, quarantined = layout.filtered(staged, parts), layout.quarantined(staged, parts)
-    read = split.examples if parts[0].labelled_only else sum(staged.census.read(part.source) for part in parts)
-    if read != split.examples + sum(filtered.values()) + quarantined:
+    read = split.examples + sum(filtered.values()) + quarantined
+    split = dataclasses.replace(split, read=read, filtered=filtered, quarantined=quarantined)
+    if job.packer:
+        split = dataclasses.replace(
+            split, packing=pack.accounts(name, split, names, staged, job.packer.sequence_length)
+        )
+    elif not parts[0].labelled_only and read != sum(staged.census.read(part.source) for part in parts):
         raise lost_rows(name)
     labels, steps = dict(split.labels), Steps(job.recipe)
     if job.recipe.pseudo_labels and parts[0].relabelled and not parts[0].labelled_only:
         labels |= deciding.figures(staged.tally, names)
     described = dataclasses.replace(
         split,
-        read=read,
-        filtered=filtered,
-        quarantined=quarantined,
         training=parts[0].relabelled or splits.is_training(job.recipe, name),
         whole_image=all(steps.preprocess(part.source).keeps_whole_image for part in parts),
         labels=labels,

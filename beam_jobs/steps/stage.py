@@ -9,7 +9,7 @@ from collections.abc import Generator, Iterable, Iterator
 
 from beam_jobs.labels import joining
 from beam_jobs.source import Record, Unit
-from beam_jobs.steps import checks, items, ledgers, prepare
+from beam_jobs.steps import checks, dedupe, items, ledgers, prepare
 from beam_jobs.steps.items import Item
 from beam_jobs.steps.job import Job, Task
 from beam_jobs.steps.ledgers import Ledger
@@ -72,10 +72,14 @@ class _Progress:
 
 def _write_piece(job: Job, task: Task, groups: Iterator[Prepared], first: int, progress: _Progress) -> Ledger:
     used, is_last, bad = first, True, list[Dropped]()
+    values = dedupe.PieceValues()
     with PieceWriter(job.staging, is_lasting=True) as writer:
         for prepared in groups:
             for split, rows, found in prepared.finished:
                 writer.add_rows(Stream(ROWS, split), rows, found)
+            for compared in prepared.values:
+                values.add(*compared)
+            writer.staged.tally.add(prepared.tally)
             writer.add_dropped(prepared.dropped, job.recipe.seed, joining.pointer_kind(job.recipe))
             bad += (record for record in prepared.dropped if record.is_bad)
             used += prepared.items
@@ -86,6 +90,7 @@ def _write_piece(job: Job, task: Task, groups: Iterator[Prepared], first: int, p
         if bad:
             block = writer.file.append(json.dumps(bad).encode())
             writer.staged.tally.counts[ledgers.BAD_FILE, task.number, first, writer.file.number, *block] = len(bad)
+        values.write(writer)
         staged = writer.finish()
     ledger = Ledger(used, is_last, writer.file.number, writer.file.size, staged)
     ledgers.write(job.checkpoints, task.number, first, ledger)

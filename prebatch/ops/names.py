@@ -1,6 +1,6 @@
 """Each dialect's ops by name. An entry takes the op's arguments and returns an `Op`, or a list of them."""
 
-from prebatch.ops import colour, geometry, isa, masks, s4l, scaling, text
+from prebatch.ops import colour, geometry, isa, masks, packed, s4l, scaling, text
 from prebatch.ops.steps import Factory
 
 SHARED: dict[str, Factory] = {
@@ -8,6 +8,7 @@ SHARED: dict[str, Factory] = {
     "to_uint8": scaling.ToUint8,
     "text_features": text.MakeTextFeatures,
     "expand_projection": text.ExpandProjection,
+    "next_token_targets": packed.NextTokenTargets,
 }
 
 S4L: dict[str, Factory] = {

@@ -5,7 +5,7 @@ import re
 import numpy as np
 
 from prebatch.format.manifest import Manifest, Split
-from prebatch.report import charts
+from prebatch.report import charts, documents
 from prebatch.report.cards import Cards, class_name
 from prebatch.report.markup import Html, clipped, joined, table, tag
 from prebatch.report.survey import Scan, Survey
@@ -22,6 +22,8 @@ def section(root: str, manifest: Manifest, name: str) -> Html:
     columns = tag("details", tag("summary", f"{len(split.columns):,} columns"), table(["column", "type"], listed))
     if not split.examples:
         return joined([tag("p.note", "This split is empty."), columns])
+    if split.packing:
+        return joined([documents.section(root, manifest, name), columns])
 
     survey, cards, classes = Survey(root, manifest, name), Cards(manifest, split), manifest.classes or []
     examples = cards.grid(survey.rows(survey.spread(cards.count)))

@@ -5,6 +5,7 @@ from typing import Any
 
 from prebatch import storage
 from prebatch.format.manifest import Manifest, Split
+from prebatch.report import documents
 
 
 def as_json(manifest: Manifest) -> dict[str, Any]:
@@ -56,6 +57,7 @@ def _notes(split: Split, columns: bool) -> list[str]:
         notes.append("; ".join(f"{name} {column}" for name, column in split.columns.items()))
     if split.filtered:
         notes.append("filtered " + ", ".join(f"{count:,} {reason}" for reason, count in split.filtered.items()))
+    notes += documents.notes(split)
     if "pseudo" in labels:
         notes.append(
             f"kept {labels['pseudo']:,} model-labelled rows and {split.examples - labels['pseudo']:,} true labels"

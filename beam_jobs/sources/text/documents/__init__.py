@@ -1,0 +1,1 @@
+"""Documents and conversations, as packed rows of tokens."""

@@ -1,0 +1,165 @@
+"""Documents or conversations, from tables or text files, for a language model. docs/documents.md has the keys."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, Literal
+
+import pydantic
+import xxhash
+
+from beam_jobs.inputs import setting_aside
+from beam_jobs.recipe.keys import validated
+from beam_jobs.recipe.settings import FoundFile, SideFile
+from beam_jobs.source import Plan, Record, Rows, Unit
+from beam_jobs.sources.tables import parts
+from beam_jobs.sources.tables.column_source import ColumnSource
+from beam_jobs.sources.tables.column_types import ColumnChoice
+from beam_jobs.sources.tables.survey import Survey
+from beam_jobs.sources.text.documents import tokenizer_files
+from beam_jobs.sources.text.documents.text_files import TextFiles
+from beam_jobs.sources.text.documents.token_rows import TokenRows
+from beam_jobs.sources.text.documents.tokenizer_files import TokenizerFiles
+from prebatch import storage
+from prebatch.errors import InputError, UsageError, unknown
+from transforms import chat, tokenising
+
+MAX_SEQUENCE_LENGTH = 1 << 20
+
+_USUAL_ENDS = "<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]"
+
+
+def _token(value: Any) -> Any:
+    """YAML reads `[SEP]` as a list."""
+    return f"[{value[0]}]" if isinstance(value, list) and len(value) == 1 else value
+
+
+def _template(value: Any) -> Any:
+    """The template itself, or a file that holds it."""
+    is_inline = value is None or (isinstance(value, str) and ("{{" in value or "{%" in value))
+    return value if is_inline else pydantic.TypeAdapter(SideFile).validate_python(value)
+
+
+class Documents(ColumnSource):
+    tokenizer: Annotated[str, pydantic.AfterValidator(tokenizer_files.pinned)] | None = None
+    eos_token: Annotated[str | None, pydantic.BeforeValidator(_token)] = None
+    bos_token: Annotated[str | bool | None, pydantic.BeforeValidator(_token)] = None
+    sequence_length: Annotated[int, pydantic.Field(ge=2, le=MAX_SEQUENCE_LENGTH)] = 2048
+    packing: Literal["best_fit", "concatenate", "none"] = "best_fit"
+
+    text_column: str | None = None
+    messages_column: str | None = None
+    chat_template: Annotated[str | None, pydantic.AfterValidator(_template)] = None
+    chat_variables: dict[str, pydantic.JsonValue] = pydantic.Field(default_factory=dict)
+
+    document_per: Literal["file", "line"] | None = None
+    encoding: str = "utf-8"
+
+    dedupe: str | None = None  # The pipeline's own key.
+
+    _loaded: dict[str, Any] = pydantic.PrivateAttr(default_factory=dict)
+
+    def plan_several(self, inputs: Sequence[str]) -> Plan:
+        if not self.tokenizer:
+            raise UsageError("Name a tokenizer: --set tokenizer=hf://owner/model, or the path of a tokenizer.json.")
+        packer, own = self.packer(), self._files().watched
+        if self.chat_template and (file := self._template_file()):
+            own = [*own, file]
+        with setting_aside([file.url for file in own if file.url not in inputs]):
+            names_columns = self.text_column or self.messages_column or self.header or self.separator
+            is_table = not self.document_per and (names_columns or any(map(parts.has_tables, inputs)))
+            plan = super().plan_several(inputs) if is_table else self._text_files().plan_several(inputs)
+        is_chat = any("messages" in unit.where.get("columns", ()) for unit in plan.units[:1])
+        self._check(packer, is_chat)
+        described = {
+            "tokenizer": self.tokenizer,
+            "tokenizer_checksum": xxhash.xxh3_128_hexdigest(self._files().tokenizer),
+            "vocabulary_size": packer.tokenizer.size,
+            "bos_id": packer.bos,
+            "eos_id": packer.eos,
+        }
+        return dataclasses.replace(plan, files=[*plan.files, *own], attributes={"documents": described})
+
+    def choices(self, survey: Survey) -> dict[str, ColumnChoice]:
+        """`columns` adds others, for filters to see."""
+        if self.text_column and self.messages_column:
+            raise UsageError("Set text_column or messages_column, not both.")
+        if self.messages_column or (not self.text_column and survey.has("messages")):
+            found = {"messages": ColumnChoice(column=self.messages_column, type="json")}
+            found |= {"tools": ColumnChoice(type="json", fill="null")} if survey.has("tools") else {}
+        elif self.text_column or survey.has("text"):
+            found = {"text": ColumnChoice(column=self.text_column, type="string")}
+        else:
+            raise InputError(
+                f"{survey.tables[0].file} has no column `text` or `messages`, but {', '.join(survey.columns)[:300]}. "
+                "Set `text_column` or `messages_column`, or `header` if it has no header row."
+            )
+        others = {name: how for name, how in (self.columns or {}).items() if name not in ("text", "messages")}
+        if self.dedupe and self.dedupe not in (*found, *others, "key"):
+            others[self.dedupe] = ColumnChoice()
+        return others | found
+
+    def likely(self) -> list[str]:
+        return [*super().likely(), self.text_column or "text", self.messages_column or "messages"]
+
+    def read(self, unit: Unit) -> Iterator[Record | Rows]:
+        return super().read(unit) if "columns" in unit.where else self._text_files().read(unit)
+
+    def packer(self) -> TokenRows:
+        if "packer" not in self._loaded:
+            files = self._files()
+            tokenizer = tokenising.load(files.tokenizer, str(self.tokenizer))
+            usual = [token for token in _USUAL_ENDS if token in tokenizer.special]
+            eos = self.eos_token or files.token("eos_token") or (usual[0] if len(usual) == 1 else None)
+            bos = files.token("bos_token") if self.bos_token is True else self.bos_token or None
+            if self.bos_token and not bos:
+                raise UsageError("The tokenizer's configuration names no bos_token. Set `bos_token` to the token.")
+            self._loaded["packer"] = TokenRows(
+                tokenizer,
+                self.sequence_length,
+                self.packing,
+                _id_of(tokenizer, "bos_token", bos),
+                _id_of(tokenizer, "eos_token", eos),
+                self._chat(files, {"eos_token": eos, "bos_token": bos}),
+                {tokenizer_files.TOKENIZER: files.tokenizer},
+            )
+        return self._loaded["packer"]
+
+    def _chat(self, files: TokenizerFiles, own: dict[str, str | None]) -> chat.Template | None:
+        file = self._template_file()
+        source = tokenizer_files.read_text(file) if file else self.chat_template or files.chat_template()
+        named = {name: files.token(name) for name in files.config if name.endswith("_token")}
+        tokens = {name: token for some in (named, own) for name, token in some.items() if token}
+        return chat.Template(source, tokens | self.chat_variables) if source else None
+
+    def _check(self, packer: TokenRows, is_chat: bool) -> None:
+        if not is_chat and packer.eos is None:
+            special = ", ".join(list(packer.tokenizer.special)[:10]) or "none"
+            raise UsageError(f"Set `eos_token` to the token that ends a document. The special tokens are: {special}.")
+        if is_chat and not packer.template:
+            raise UsageError(
+                f"{self.tokenizer} has no chat template for the column of messages. Set `chat_template` to a Jinja "
+                "file, or `text_column` to a column of plain text."
+            )
+        if is_chat and self.packing == "concatenate":
+            raise UsageError("`packing: concatenate` would cut conversations. Use best_fit or none.")
+
+    def _files(self) -> TokenizerFiles:
+        if "files" not in self._loaded:
+            self._loaded["files"] = tokenizer_files.read(str(self.tokenizer))
+        return self._loaded["files"]
+
+    def _template_file(self) -> storage.FileInfo | None:
+        return storage.stat(self.chat_template) if isinstance(self.chat_template, FoundFile) else None
+
+    def _text_files(self) -> TextFiles:
+        shared = {name: getattr(self, name) for name in ("encoding", "split", "splits", "unions", "holdout")}
+        return validated(TextFiles, {**shared, "by_line": self.document_per == "line"})
+
+
+def _id_of(tokenizer: tokenising.Tokenizer, key: str, token: str | None) -> int | None:
+    if token is not None and tokenizer.id_of(token) is None:
+        raise unknown(key, token, list(tokenizer.special)[:50])
+    return None if token is None else tokenizer.id_of(token)
+
+
+SOURCE = Documents

@@ -1,0 +1,105 @@
+"""From texts or conversations to lists of tokens, and from those to rows of one length."""
+
+import dataclasses
+import json
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from beam_jobs.source import Tokenised
+from prebatch.errors import BadRecordError
+from transforms import packing
+from transforms.chat import Conversation, Template
+from transforms.tokenising import Tokenizer
+
+EMPTY, TOO_LONG, NO_ANSWER = "empty", "too_long", "no_assistant_tokens"
+
+_BATCH_TOKENS = 1 << 20
+
+
+@dataclasses.dataclass(frozen=True)
+class TokenRows:
+    """The `Packer` of the documents source."""
+
+    tokenizer: Tokenizer
+    sequence_length: int
+    method: str
+    bos: int | None
+    eos: int | None
+    template: Template | None
+    files: dict[str, bytes]
+
+    def tokenised(self, rows: pa.RecordBatch) -> Tokenised:
+        if "messages" in rows.schema.names and self.template:
+            return self._conversations(rows, self.template)
+        assert self.eos is not None
+        tokens, lengths = self.tokenizer.documents(rows["text"].to_pylist(), self.bos, self.eos)
+        table = pa.table({"key": rows["key"], "tokens": _lists(tokens, lengths)})
+        return Tokenised(table, lengths, dict.fromkeys(np.flatnonzero(lengths == 0).tolist(), EMPTY), {})
+
+    def _conversations(self, rows: pa.RecordBatch, template: Template) -> Tokenised:
+        tools = rows["tools"].to_pylist() if "tools" in rows.schema.names else [None] * len(rows)
+        lengths, filtered, bad = np.zeros(len(rows), np.int64), {}, {}
+        tokens, masks = [np.zeros(0, self.tokenizer.dtype)] * len(rows), [np.zeros(0, bool)] * len(rows)
+        for row, messages in enumerate(rows["messages"].to_pylist()):
+            try:
+                conversation = Conversation(messages, tools[row], template, self.tokenizer)
+                if len(conversation.ids) > self.sequence_length:
+                    filtered[row] = TOO_LONG
+                elif (mask := conversation.loss_mask()).any():
+                    tokens[row], masks[row] = np.array(conversation.ids, self.tokenizer.dtype), mask
+                else:
+                    filtered[row] = NO_ANSWER
+                lengths[row] = len(conversation.ids)
+            except BadRecordError as error:
+                bad[row] = str(error)
+        kept = np.array([len(one) for one in tokens])
+        columns = {"tokens": np.concatenate(tokens), "loss_mask": np.concatenate(masks).view(np.uint8)}
+        table = pa.table({"key": rows["key"], **{name: _lists(flat, kept) for name, flat in columns.items()}})
+        return Tokenised(table, lengths, filtered, bad)
+
+    def packed(self, documents: pa.RecordBatch) -> Iterator[pa.Table]:
+        width, lengths = self.sequence_length, documents["tokens"].value_lengths().to_numpy().astype(np.int64)
+        edges, order, rows = packing.METHODS[self.method](lengths, width)
+        ends, sizes = np.cumsum(lengths), np.diff(edges)
+        owners = np.searchsorted(ends, edges[:-1], "right")
+        offsets = (edges[:-1] - (ends - lengths)[owners]).astype(np.int32)
+        keys = _escaped(documents["key"])
+        segments = {name: _lists(documents[name].flatten(), sizes) for name in documents.schema.names if name != "key"}
+        step = max(_BATCH_TOKENS // width, 1)
+        for first in range(0, len(rows) - 1, step):
+            bounds = rows[first : first + step + 1]
+            chosen, starts, counts = order[bounds[0] : bounds[-1]], bounds - bounds[0], np.diff(bounds)
+            gaps = width - np.add.reduceat(sizes[chosen], starts[:-1])
+            numbers = (np.arange(1, len(chosen) + 1) - np.repeat(starts[:-1], counts)).astype(np.min_scalar_type(width))
+            ids = np.repeat(np.insert(numbers, starts[1:], 0), np.insert(sizes[chosen], starts[1:], gaps))
+            columns, is_token = {"segment_ids": ids}, ids > 0
+            for name, lists in segments.items():
+                values = lists.take(chosen).flatten().to_numpy()
+                columns[name] = np.zeros(len(ids), bool if name == "loss_mask" else values.dtype)
+                columns[name][is_token] = values
+            joined = pc.binary_join(_lists(keys.take(owners[chosen]), counts), '","')
+            yield pa.table(
+                {
+                    "document_keys": pc.binary_join_element_wise('["', joined, '"]', ""),
+                    "document_offsets": _lists(offsets[chosen], counts),
+                    **{name: _tensors(flat, width) for name, flat in columns.items()},
+                }
+            )
+
+
+def _lists(values: pa.Array | np.ndarray, counts: np.ndarray) -> pa.Array:
+    return pa.ListArray.from_arrays(pa.array(np.append(0, np.cumsum(counts)), pa.int32()), values)
+
+
+def _tensors(flat: np.ndarray, width: int) -> pa.Array:
+    return pa.FixedSizeListArray.from_arrays(pa.array(flat), width)
+
+
+def _escaped(keys: pa.Array) -> pa.Array:
+    """As they stand between quotes in JSON."""
+    if not pc.match_substring_regex(keys, r'["\\\x00-\x1f]').true_count:
+        return keys
+    return pa.array([json.dumps(key, ensure_ascii=False)[1:-1] for key in keys.to_pylist()], pa.string())

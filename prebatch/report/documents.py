@@ -1,0 +1,98 @@
+"""What the summary and the page say about rows of packed documents."""
+
+import contextlib
+import itertools
+import json
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from prebatch.format import manifest as manifests
+from prebatch.format.manifest import Manifest, Split
+from prebatch.report import charts
+from prebatch.report.markup import Html, clipped, joined, table, tag
+from prebatch.report.survey import Survey
+
+ROWS_SHOWN = 4
+_SEGMENTS_SHOWN = 12
+_TOKENS_SHOWN = 300  # Of a segment.
+_FIGURES = "read", "stored", "filtered", "quarantined"
+
+Decode = Callable[[list[int]], str]
+
+
+def notes(split: Split) -> Iterator[str]:
+    if not (packing := split.packing):
+        return
+    for unit in ("documents", "tokens"):
+        read, *parts = (f"{packing[unit][figure]:,} {figure}" for figure in _FIGURES)
+        yield f"{unit}: {read} = {' + '.join(parts)}"
+    yield _fill(split)
+
+
+def section(root: str, manifest: Manifest, name: str) -> Html:
+    split, survey = manifest.splits[name], Survey(root, manifest, name)
+    packing, decode = split.packing, _decoder(root, manifest)
+    counts = [(unit, *(packing[unit][figure] for figure in _FIGURES)) for unit in ("documents", "tokens")]
+    lengths = [(f"{1 << power:,} to {(2 << power) - 1:,}", count) for power, count in enumerate(packing["lengths"])]
+    lengths = list(itertools.dropwhile(lambda bar: not bar[1], lengths))
+    panels = (
+        tag(
+            "div.panel", tag("h3", "Accounts"), table(["", *_FIGURES], counts, range(1, 5)), tag("p.note", _fill(split))
+        ),
+        tag(
+            "div.panel",
+            tag("h3", "Documents by length, in tokens"),
+            charts.named_bars(lengths, max(packing["lengths"])),
+        ),
+    )
+    hint = None if decode else tag("p.note", "Install `tokenizers` to see these ids as text.")
+    rows = (_row(row, decode or _as_ids) for row in survey.rows(survey.spread(ROWS_SHOWN)))
+    return joined([tag("div.panels", *panels), hint, *rows])
+
+
+def _fill(split: Split) -> str:
+    packing = split.packing
+    loss = f"; {packing['loss_tokens']:,} tokens are the assistant's" if "loss_tokens" in packing else ""
+    return f"fill {packing['fill']:.2%} of {split.examples:,} rows of {packing['sequence_length']:,} tokens{loss}"
+
+
+def _row(row: Mapping[str, Any], decode: Decode) -> Html:
+    keys, segments, listed = json.loads(row["document_keys"]), row["segment_ids"], []
+    for number, key in enumerate(keys[:_SEGMENTS_SHOWN], 1):
+        places = np.flatnonzero(segments == number)
+        shown = places[:_TOKENS_SHOWN]
+        mask = row["loss_mask"][shown] if "loss_mask" in row else np.zeros(len(shown), bool)
+        runs = np.split(np.arange(len(shown)), np.flatnonzero(np.diff(mask)) + 1)
+        text = [tag("mark" if mask[run[0]] else "span", decode(row["tokens"][shown[run]].tolist())) for run in runs]
+        cell = tag("div", *text, "…" * (len(places) > len(shown)), style="white-space:pre-wrap")
+        listed.append((number, clipped(key), int(row["document_offsets"][number - 1]), len(places), cell))
+    more = f", the first {_SEGMENTS_SHOWN} shown" * (len(keys) > _SEGMENTS_SHOWN)
+    note = f"{len(keys):,} segments{more}; {int((segments == 0).sum()):,} tokens of padding"
+    return joined(
+        [
+            tag(
+                "h3",
+                f"Row {clipped(row['key'])} ",
+                tag("span.note", note, "; the loss is on marked text" * ("loss_mask" in row)),
+            ),
+            table(["segment", "document", "from token", "tokens", "text"], listed, numbers=(0, 2, 3)),
+        ]
+    )
+
+
+def _decoder(root: str, manifest: Manifest) -> Decode | None:
+    """None on a host with the reader alone, or with a `tokenizers` that is too old for the file."""
+    data = manifests.read_file(root, manifest, manifest.artifacts["tokenizer"])
+    with contextlib.suppress(Exception):  # Before 1.0 the library raises `Exception` itself.
+        import tokenizers
+
+        loaded: Any = tokenizers.Tokenizer.from_str(data.decode())
+        ready = loaded.compile() if hasattr(loaded, "compile") else loaded
+        return lambda ids: ready.decode(ids, skip_special_tokens=False)
+    return None
+
+
+def _as_ids(ids: list[int]) -> str:
+    return "".join(f"{one} " for one in ids)
