@@ -8,6 +8,7 @@ from prebatch.format.columns import Column
 from prebatch.reader.dataset import Dataset, open
 
 if TYPE_CHECKING:
+    from prebatch.reader.mixing import mix
     from prebatch.writer.api import write
     from prebatch.writer.rows import Ragged
 
@@ -22,12 +23,13 @@ __all__ = [
     "PrebatchError",
     "Ragged",
     "UsageError",
+    "mix",
     "open",
     "write",
 ]
 
 # Loaded on first use, so that a training host does not wait for them.
-_LATER = {"write": "prebatch.writer.api", "Ragged": "prebatch.writer.rows"}
+_LATER = {"mix": "prebatch.reader.mixing", "write": "prebatch.writer.api", "Ragged": "prebatch.writer.rows"}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,21 +1,20 @@
 """Batches as globally sharded `jax.Array`s, sent to the devices ahead of the step. See docs/jax.md."""
 
 import contextlib
-import copy
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
 
 from prebatch import threads as background
 from prebatch.errors import UsageError
-from prebatch.format import codecs
+from prebatch.format import blocks, codecs
 from prebatch.jax.placement import Placement, Share
 from prebatch.ops.base import is_numeric
 from prebatch.reader import feeds, hosts
-from prebatch.reader.dataset import Dataset
-from prebatch.reader.feeds import Feed
+from prebatch.reader.feeds import Feed, Reading
 from prebatch.reader.loops import Loop, Tally
+from prebatch.reader.source import Source
 
 __all__ = ["DeviceLoop", "eval", "paired", "train"]
 
@@ -34,46 +33,50 @@ class DeviceLoop(Loop[T]):
 
 
 def train(
-    dataset: Dataset,
+    dataset: Source,
     batch_size: int,
     sharding: jax.sharding.NamedSharding,
     *,
     seed: int = 0,
     start_step: int = 0,
     columns: Sequence[str] | None = None,
+    pad_to: Mapping[str, int] | None = None,
+    truncate: bool = False,
     ops: str | None = None,
     threads: int = feeds.THREADS,
 ) -> DeviceLoop[DeviceBatch]:
     """The global batches of `dataset.train`. `ops` defaults to the recipe's `online`; `seed` seeds them too."""
-    feed = Feed.of(dataset, columns, ops, True, seed)
+    feed = Feed.of(dataset, Reading(columns, pad_to, truncate), ops, True, seed)
 
-    def read(source: Dataset, share: Share, step: int) -> Loop[Any]:
-        return source.train(batch_size, seed=seed, start_step=step, columns=feed.columns, **share._asdict())
+    def read(source: Source, share: Share, step: int) -> Loop[Any]:
+        return source.train(batch_size, seed=seed, start_step=step, **feeds.arguments([feed]), **share._asdict())
 
     return _loop(dataset, read, [feed], Placement(sharding, batch_size), start_step, threads)
 
 
 def eval(
-    dataset: Dataset,
+    dataset: Source,
     batch_size: int,
     sharding: jax.sharding.NamedSharding,
     *,
     seed: int = 0,
     columns: Sequence[str] | None = None,
+    pad_to: Mapping[str, int] | None = None,
+    truncate: bool = False,
     ops: str | None = None,
     threads: int = feeds.THREADS,
 ) -> DeviceLoop[DeviceBatch]:
     """The global batches of `dataset.eval`. `seed` serves the few ops that stay random in evaluation."""
-    feed = Feed.of(dataset, columns, ops, False, seed)
+    feed = Feed.of(dataset, Reading(columns, pad_to, truncate), ops, False, seed)
 
-    def read(source: Dataset, share: Share, _: int) -> Loop[Any]:
-        return source.eval(batch_size, columns=feed.columns, **share._asdict())
+    def read(source: Source, share: Share, _: int) -> Loop[Any]:
+        return source.eval(batch_size, **feeds.arguments([feed]), **share._asdict())
 
     return _loop(dataset, read, [feed], Placement(sharding, batch_size), 0, threads)
 
 
 def paired(
-    dataset: Dataset,
+    dataset: Source,
     batch_size: int,
     sharding: jax.sharding.NamedSharding,
     *,
@@ -81,34 +84,41 @@ def paired(
     seed: int = 0,
     start_step: int = 0,
     columns: Sequence[str] | None = None,
+    pad_to: Mapping[str, int] | None = None,
+    truncate: bool = False,
     ops: str | None = None,
     labelled_ops: str | None = None,
     threads: int = feeds.THREADS,
 ) -> DeviceLoop[tuple[DeviceBatch, DeviceBatch]]:
     """The (unlabelled, labelled) pairs of `dataset.paired`, with `ops` for the first and `labelled_ops`."""
     placement = Placement(sharding, batch_size)
-    both = Feed.pair(dataset, columns, ops, labelled_ops, True, seed)
+    both = Feed.pair(dataset, Reading(columns, pad_to, truncate), ops, labelled_ops, True, seed)
 
-    def read(source: Dataset, share: Share, step: int) -> Loop[Any]:
+    def read(source: Source, share: Share, step: int) -> Loop[Any]:
         return source.paired(
             batch_size,
             unlabelled_multiplier=unlabelled_multiplier,
             seed=seed,
             start_step=step,
-            columns=feeds.columns_of(both),
+            **feeds.arguments(both),
             **share._asdict(),
         )
 
     # Reads nothing: it checks that the unlabelled rows, too, divide among the devices.
     dataset.paired(
-        batch_size, unlabelled_multiplier=unlabelled_multiplier, host_index=0, host_count=1, devices=placement.blocks
+        batch_size,
+        unlabelled_multiplier=unlabelled_multiplier,
+        host_index=0,
+        host_count=1,
+        devices=placement.blocks,
+        columns=(),
     )
     return _loop(dataset, read, both, placement, start_step, threads)
 
 
 def _loop(
-    dataset: Dataset,
-    read: Callable[[Dataset, Share, int], Loop[Any]],
+    dataset: Source,
+    read: Callable[[Source, Share, int], Loop[Any]],
     sides: Sequence[Feed],
     placement: Placement,
     start_step: int,
@@ -117,8 +127,9 @@ def _loop(
     """A step is one batch for one of `sides`, or a tuple of batches for several."""
     threads = hosts.whole_number("threads", threads, 1)
     for feed in sides:
-        _check_columns(dataset, feed)
+        _check_columns(feed)
     has_host_work = not all(is_numeric(values) for feed in sides for values in feed.blank.values())
+    packed = {} if placement.cuts_within_rows else _packed_columns(sides)
 
     def split(step: Any) -> Any:
         return step if len(sides) > 1 else (step,)
@@ -133,7 +144,12 @@ def _loop(
         return joined([placement.put(parts) for parts in by_side])
 
     def augment(step: Any) -> Any:
-        return joined([feed.online.device(batch) for feed, batch in zip(sides, split(step), strict=True)])
+        return joined([feed.online.device(decoded(batch)) for feed, batch in zip(sides, split(step), strict=True)])
+
+    def decoded(batch: Any) -> Any:
+        if not isinstance(batch, Mapping):
+            return batch  # The ops say what is wrong.
+        return {**batch, **{name: blocks.decode(batch[name], shape) for name, shape in packed.items() if name in batch}}
 
     def open_at(step: int) -> Generator[Any]:
         # The caller's thread is the one that waits for the readers, so Ctrl-C can interrupt a stalled download.
@@ -147,17 +163,32 @@ def _loop(
                 ready = stack.enter_context(contextlib.closing(background.mapped(on_host, steps, threads)))
             yield from background.mapped(put, ready, 1)
 
-    source = copy.copy(dataset)  # Its readers run ahead, so `dataset.stats()` should not report them.
+    source = dataset.for_adapter(undecoded=tuple(packed))
     first = read(source, placement.shares[0], start_step)  # Making one checks the arguments now.
-    dataset._latest = tally = Tally(step=first.step)
+    tally = Tally(step=first.step)
+    dataset.report(tally)
     return DeviceLoop(open_at, tally, first.steps, augment)
 
 
-def _check_columns(dataset: Dataset, feed: Feed) -> None:
-    for name in feed.columns:
-        column = dataset.spec[name]
-        if not (column.is_numeric or column.codec == codecs.ORIGINAL or name == "text"):
-            raise UsageError(
-                f"Column {name!r} is {column}, which a device cannot hold. Leave it out; `_index` identifies each row."
-            )
+def _packed_columns(sides: Sequence[Feed]) -> dict[str, tuple[int, ...]]:
+    """The `blocks` columns that go to the device undecoded, and their shapes: all, unless an op runs on the host."""
+    for feed in sides:
+        sent = feed.online.host(feed.blank)
+        if any(values is not feed.blank.get(name) for name, values in sent.items()):
+            return {}
+    return {
+        name: column.shape
+        for name, column in sides[0].spec.items()
+        if column.codec == codecs.BLOCKS and sides[-1].spec.get(name) == column
+    }
+
+
+def _check_columns(feed: Feed) -> None:
+    for name in feed.reading.columns or ():
+        column = feed.spec[name]
+        if not (is_numeric(feed.blank[name]) or column.codec == codecs.ORIGINAL or name == "text"):
+            advice = "Leave it out; `_index` identifies each row."
+            if column.shape:
+                advice = f"Give it one length, as in pad_to={{{name!r}: 128}}, or leave it out."
+            raise UsageError(f"Column {name!r} is {column}, which a device cannot hold. {advice}")
     feed.online.host(feed.blank)  # Raises if images would keep their own sizes.

@@ -53,6 +53,7 @@ class Placement:
         self._x64 = jax.config.jax_enable_x64
         self._by_shape: dict[tuple[int, ...], jax.sharding.NamedSharding] = {}
         self.blocks = self._ways(sharding.spec[0]) if len(sharding.spec) else 1
+        self.cuts_within_rows = any(self._ways(axes) > 1 for axes in tuple(sharding.spec)[1:])
         if whole_number("batch_size", batch_size, 1) % self.blocks:
             raise UsageError(
                 f"batch_size {batch_size} is global and must divide evenly into the {self.blocks} slices "

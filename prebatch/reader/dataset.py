@@ -1,10 +1,14 @@
 """One split of a built dataset, as a training program sees it."""
 
 import contextlib
-import functools
+import itertools
+import operator
 import os
-from collections.abc import Callable, Generator, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
 
 from prebatch import storage
 from prebatch.errors import UsageError, unknown
@@ -12,15 +16,14 @@ from prebatch.format import codecs, order
 from prebatch.format import manifest as manifests
 from prebatch.format.columns import DEFAULT_ROLES, Spec
 from prebatch.format.manifest import Manifest
+from prebatch.format.order import Lanes
 from prebatch.format.verify import verify
-from prebatch.reader import batching, hosts, splits
-from prebatch.reader.batching import Batch
+from prebatch.reader import export, finding, hosts, splits
+from prebatch.reader.batching import Batch, Request
 from prebatch.reader.loops import Loop, Tally
 from prebatch.reader.options import CONNECTIONS, READ_AHEAD_BYTES, Options
-from prebatch.storage.session import Session
-
-if TYPE_CHECKING:
-    from prebatch.ops import Online
+from prebatch.reader.source import OpSettings, Source, listed
+from prebatch.storage.session import Session, Traffic
 
 LABELLED_SUFFIX = "_labelled"
 
@@ -28,6 +31,7 @@ LABELLED_SUFFIX = "_labelled"
 def open(
     path_or_url: str | os.PathLike[str],
     split: str = "train",
+    version: int | None = None,
     *,
     cache_dir: str | os.PathLike[str] | None = None,
     cache_bytes: float | None = None,
@@ -37,39 +41,52 @@ def open(
     timeout: float | None = None,
     decode_threads: int | None = None,
 ) -> "Dataset":
-    """Opens one split of the dataset that `prebatch build --output` wrote there.
+    """Opens one split of the dataset that `prebatch build --output` wrote there, by default in its latest version.
 
     `decode_threads` serves columns with a codec. The other options apply to gs://, s3:// and HTTP, and are in
     docs/streaming.md.
     """
+    options = Options.of(
+        cache_dir=cache_dir,
+        cache_bytes=cache_bytes,
+        read_ahead_bytes=read_ahead_bytes,
+        connections=connections,
+        retries=retries,
+        timeout=timeout,
+        decode_threads=decode_threads,
+    )
     root = storage.absolute(path_or_url)
-    options = Options.of(cache_dir, cache_bytes, read_ahead_bytes, connections, retries, timeout, decode_threads)
     with _requests(options):
-        manifest = manifests.read(root)
-    return Dataset(root, manifest, split, options)
+        return Dataset(root, manifests.read(root, version), split, options)
 
 
-class Dataset:
+class Dataset(Source):
     def __init__(self, root: str, manifest: Manifest, split: str, options: Options | None = None) -> None:
         if split not in manifest.splits:
             raise UsageError(f"{unknown('split', split, manifest.splits)} {root} has {', '.join(manifest.splits)}.")
+        super().__init__()
         self.root = root
         self.manifest = manifest
         self.split = split
+        self._reader = splits.SplitReader(root, manifest, split, options)
         self._split = manifest.splits[split]
-        self._options = options or Options.of()
-        self._reader = splits.SplitReader(root, manifest, split, self._options)
-        self._latest = Tally()
 
     def __len__(self) -> int:
         return self._split.examples
 
     def __repr__(self) -> str:
-        return f"<prebatch.Dataset {self.root} split={self.split!r}, {len(self):,} examples>"
+        version = f", version={self.version}" if self.version > 1 else ""
+        return f"<prebatch.Dataset {self.root} split={self.split!r}{version}, {len(self):,} examples>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle only names the dataset, however many files it has."""
+        return _reopened, (self.root, self.split, self.version, self.fingerprint, self._reader.options)
+
+    def __copy__(self) -> "Dataset":
+        return self.for_adapter()
 
     @property
     def spec(self) -> Spec:
-        """Each column's `dtype` and the `shape` of one row."""
         return dict(self._split.columns)
 
     @property
@@ -79,40 +96,20 @@ class Dataset:
 
     @property
     def fingerprint(self) -> str:
-        """Changes whenever the rows or their stored order may have. Save it with a checkpoint."""
         return self.manifest.fingerprint
 
+    @property
+    def version(self) -> int:
+        """1 for a first build, and one more for each change."""
+        return self.manifest.version
+
     def verify(self) -> None:
-        """Checks every file of the dataset, in all splits. Raises `CorruptDataError`."""
-        manifests.read(self.root)
-        verify(self.root, self.manifest)
+        """Checks every file of this version, in all splits. Raises `CorruptDataError`."""
+        with _requests(self._reader.options):
+            manifests.read(self.root)
+            verify(self.root, self.manifest)
 
-    def stats(self) -> dict[str, Any]:
-        """The `stats()` of the loop that this dataset made last."""
-        return self._latest.stats()
-
-    def train(
-        self,
-        batch_size: int,
-        *,
-        seed: int = 0,
-        start_step: int = 0,
-        host_index: int | None = None,
-        host_count: int | None = None,
-        devices: int | None = None,
-        columns: Sequence[str] | None = None,
-    ) -> Loop[Batch]:
-        """This host's slice of endless shuffled global batches. Resume with `start_step`, on any host count."""
-        layout = hosts.layout_for(batch_size, self._split.stored_batch, host_index, host_count)
-        request = batching.Request(self._columns(columns), hosts.batch_shape(layout, devices), training=True)
-        windows = functools.partial(
-            order.train_windows, self._reader.index.rows, layout, hosts.whole_number("seed", seed)
-        )
-        tally = Tally(step=hosts.whole_number("start_step", start_step, 0))
-        hosts.warn_of_shared_lanes(layout)
-        return self._loop(windows, request, tally, steps=None)
-
-    def eval(
+    def eval(  # type: ignore[override]
         self,
         batch_size: int,
         *,
@@ -120,112 +117,126 @@ class Dataset:
         host_count: int | None = None,
         devices: int | None = None,
         columns: Sequence[str] | None = None,
+        pad_to: Mapping[str, int] | None = None,
+        truncate: bool = False,
     ) -> Loop[Batch]:
         """Every example once, in stored order. All hosts get as many full batches; `_mask` marks real rows."""
-        layout = hosts.layout_for(batch_size, self._split.stored_batch, host_index, host_count)
-        request = batching.Request(self._columns(columns), hosts.batch_shape(layout, devices), training=False)
-        steps = order.eval_steps(len(self), layout.batch_size)
-        return self._loop(lambda _: order.eval_windows(len(self), layout), request, Tally(), steps)
-
-    def paired(
-        self,
-        batch_size: int,
-        *,
-        unlabelled_multiplier: float = 1.0,
-        seed: int = 0,
-        start_step: int = 0,
-        **options: Any,
-    ) -> Loop[tuple[Batch, Batch]]:
-        """Endless (unlabelled, labelled) pairs: this whole split, and its `_labelled` twin if it has one.
-
-        `batch_size` is the labelled one. Each stream has its own seed; `options` are those of `train`.
-        """
-        batch_size = hosts.whole_number("batch_size", batch_size, 1)
-        sides = [(self, unlabelled_size(batch_size, unlabelled_multiplier)), (self.labelled(), batch_size)]
-        seeds = pair_seeds(hosts.whole_number("seed", seed))
+        lanes = hosts.layout_for(batch_size, self._stored_batch, host_index, host_count)
+        request = self._request(hosts.batch_shape(lanes, devices), columns, pad_to, truncate, training=False)
         tally = Tally()
 
-        def loops(step: int) -> list[Loop[Batch]]:
-            both = [
-                dataset.train(size, seed=own_seed, start_step=step, **options)
-                for (dataset, size), own_seed in zip(sides, seeds, strict=True)
-            ]
-            for loop in both:
-                loop.tally.traffic = tally.traffic
-            self._latest = tally
-            return both
+        def batches(step: int) -> Generator[Batch]:
+            return splits.batches([self._reader], order.eval_windows(len(self), lanes, step), request, tally.traffic)
 
-        def open_at(step: int) -> Generator[tuple[Batch, Batch]]:
-            first, second = (loop.__iter__() for loop in loops(step))
-            with contextlib.closing(first), contextlib.closing(second):
-                yield from zip(first, second, strict=True)
-
-        tally.step = loops(start_step)[0].step  # Making them checks the arguments now.
-        return Loop(open_at, tally)
+        return self._loop(batches, tally, order.eval_steps(len(self), lanes.batch_size), host_count)
 
     def labelled(self) -> "Dataset":
-        """The rows of this split that have true labels: its `_labelled` twin or, with no twin, itself."""
-        twin = self.split + LABELLED_SUFFIX
-        return Dataset(self.root, self.manifest, twin, self._options) if twin in self.manifest.splits else self
+        """The rows of this split that have true labels: the split `NAME_labelled` or, with none, this one."""
+        name = self.split + LABELLED_SUFFIX
+        return Dataset(self.root, self.manifest, name, self._reader.options) if name in self.manifest.splits else self
 
-    def online(self, ops: str | None = None, *, training: bool, seed: int = 0) -> "Online":
-        """A function from batch to batch that applies `ops`, by default the recipe's `online` for this split."""
-        from prebatch.ops import online
+    def __getitem__(self, index: int | slice) -> dict[str, Any]:
+        """One row, with every column. A slice gives a batch."""
+        if isinstance(index, slice):
+            return self.take(range(len(self))[index])
+        if not hasattr(index, "__index__"):
+            raise TypeError(
+                f"A dataset is indexed by a row's number, not by {index!r:.60}. take() reads many rows or one column, "
+                "and find() gives the numbers of keys."
+            )
+        return self.__getitems__([operator.index(index)])[0]
 
+    def __getitems__(self, indices: Sequence[int]) -> list[dict[str, Any]]:
+        """PyTorch's DataLoader asks for a batch's rows with one call of this."""
+        count = len(self)
+        numbers = self._numbers([index + count if -count <= index < 0 else index for index in indices])
+        batch = self._reader.take(numbers, self._split.columns)
+        return [dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True)]
+
+    def take(self, indices: Iterable[int], columns: Sequence[str] | None = None) -> Batch:
+        """A batch of these rows, in this order, by default with every column."""
+        numbers = self._numbers(indices)
+        names = self._checked_columns([name for name in self._all_or(columns) if name != "_index"])
+        return {**(self._reader.take(numbers, names) if names else {}), "_index": numbers}
+
+    def find(self, keys: Iterable[str]) -> np.ndarray:
+        """The indices of the rows with these keys. A `KeyError` names one that is missing."""
+        return finding.find(self._reader, keys, self.manifest.recipe.get("seed", 0), f"the split {self.split!r}")
+
+    def to_arrow(self, columns: Sequence[str] | None = None) -> pa.RecordBatchReader:
+        """The rows in stored order, by default with every column. They are read as the result is."""
+        return export.record_batches(self._reader, self._checked_columns(self._all_or(columns)))
+
+    def rows_of_step(self, step: int, batch_size: int, *, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
+        """The `_index` and `_epoch` of a global batch of `train`, worked out without reading any row."""
+        lanes = hosts.layout_for(batch_size, self._stored_batch, 0, 1)
+        step, seed = hosts.whole_number("step", step, 0), hosts.whole_number("seed", seed)
+        if not len(self):
+            raise UsageError(f"{self!r} has no rows to train on.")
+        windows = order.train_windows(self._reader.index.rows, lanes, seed, step)
+        pairs = ((row, window.epoch) for window in windows for row in window.rows.tolist())
+        rows, epochs = np.array(list(itertools.islice(pairs, lanes.batch_size)), np.int64).T
+        return rows.copy(), epochs.astype(np.int32)
+
+    def op_settings(self, ops: str | None) -> OpSettings:
         recipe = self.manifest.recipe
-        return online(
+        return OpSettings(
             ops_for_split(recipe.get("online", ""), self.split) if ops is None else ops,
-            dialect=recipe.get("dialect", "s4l"),
-            training=training,
-            seed=seed,
-            roles={**DEFAULT_ROLES, **recipe.get("roles", {})},
-            shapes={name: column.shape for name, column in self._split.columns.items()},
-            whole_image=self._split.whole_image,
-            attributes=self.manifest.attributes,
+            recipe.get("dialect", "s4l"),
+            {**DEFAULT_ROLES, **recipe.get("roles", {})},
+            self._split.whole_image,
+            self.manifest.attributes,
         )
 
-    def _columns(self, columns: Sequence[str] | None) -> tuple[str, ...]:
+    @property
+    def _stored_batch(self) -> int:
+        return self._split.stored_batch
+
+    def _checked_columns(self, names: Sequence[str] | None) -> list[str]:
         spec = self._split.columns
-        if columns is None:
-            columns = [name for name, column in spec.items() if column.is_numeric or column.codec == codecs.ORIGINAL]
-        names = [columns] if isinstance(columns, str) else list(dict.fromkeys(columns))
+        if names is None:
+            names = [name for name, column in spec.items() if column.is_numeric or column.codec == codecs.ORIGINAL]
         for name in names:
-            if name not in (*spec, "_index", "_epoch", "_mask"):
+            if name not in spec:
                 raise unknown("column", name, spec)
-            if name in spec:
-                codecs.require(name, spec[name])
-        return tuple(name for name in names if name in spec)
+            codecs.require(name, spec[name])
+        return list(names)
 
-    def _loop(
-        self,
-        windows: Callable[[int], Iterator[order.Window]],
-        request: batching.Request,
-        tally: Tally,
-        steps: int | None,
-    ) -> Loop[Batch]:
-        def open_at(step: int) -> Generator[Batch]:
-            return splits.batches([self._reader], windows(step), request, tally.traffic)
+    def _train_batches(
+        self, lanes: Lanes, seed: int, step: int, request: Request, traffic: Traffic
+    ) -> Generator[Batch]:
+        windows = order.train_windows(self._reader.index.rows, lanes, seed, step)
+        return splits.batches([self._reader], windows, request, traffic)
 
-        self._latest = tally
-        return Loop(open_at, tally, steps)
+    def _all_or(self, columns: Sequence[str] | None) -> list[str]:
+        return list(self._split.columns) if columns is None else listed(columns)
+
+    def _numbers(self, indices: Iterable[int]) -> np.ndarray:
+        numbers = np.asarray(indices if hasattr(indices, "__array__") else list(indices))
+        if numbers.ndim != 1 or (numbers.size and numbers.dtype.kind not in "iu"):
+            if numbers.ndim == 1 and all(type(number) is int for number in numbers.tolist()):
+                raise IndexError(f"Row {max(numbers, key=abs)} is out of range: {self.split!r} has {len(self):,} rows.")
+            raise UsageError(
+                f"Rows are chosen by a flat list of whole numbers, not by {numbers.dtype} {list(numbers.shape)}."
+            )
+        if (outside := numbers[(numbers < 0) | (numbers >= len(self))] if numbers.size else numbers).size:
+            hint = " An `_index` of -1 marks padding; keep the rows of `_mask`." if outside[0] == -1 else ""
+            raise IndexError(f"Row {outside[0]} is out of range: {self.split!r} has {len(self):,} rows.{hint}")
+        return numbers.astype(np.int64)
+
+
+def _reopened(root: str, split: str, version: int, fingerprint: str, options: Options) -> Dataset:
+    with _requests(options):
+        manifest = manifests.read(root, version)
+    if manifest.fingerprint != fingerprint:
+        raise UsageError(f"{root} was rebuilt with other rows after this dataset was pickled. Open it anew.")
+    return Dataset(root, manifest, split, options)
 
 
 @contextlib.contextmanager
 def _requests(options: Options) -> Iterator[None]:
     with contextlib.closing(Session(options.policy)) as session, session.applied():
         yield
-
-
-def unlabelled_size(batch_size: int, multiplier: float) -> int:
-    size = int(batch_size * multiplier + 1e-9)  # 100 * 0.29 is just under 29.
-    if size < 1:
-        raise UsageError(f"unlabelled_multiplier {multiplier} leaves no rows of {batch_size}.")
-    return size
-
-
-def pair_seeds(seed: int) -> tuple[int, int]:
-    """The seeds of the unlabelled and the labelled stream. With one seed, equal splits would pair rows alike."""
-    return order.derive(seed, 0), order.derive(seed, 1)
 
 
 def ops_for_split(ops: str | dict[str, str], split: str) -> str:

@@ -1,62 +1,73 @@
-"""What the JAX and TensorFlow adapters share: which columns to read, and what a batch will look like."""
+"""What the adapters share: which columns to read, and what a batch will look like."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-import numpy as np
-
+from prebatch.format.columns import Spec
 from prebatch.ops import Online
 from prebatch.ops.text_features import ATTRIBUTE
 from prebatch.reader import gather
 from prebatch.reader.batching import Batch
-from prebatch.reader.dataset import Dataset, ops_for_split, pair_seeds
 from prebatch.reader.hosts import whole_number
+from prebatch.reader.source import Source, pair_seeds
 
 THREADS = 4  # For ops on the host. Each keeps two batches in memory.
+
+
+@dataclasses.dataclass(frozen=True)
+class Reading:
+    """The arguments of `train` and `eval` that decide a batch's columns."""
+
+    columns: Sequence[str] | None
+    pad_to: Mapping[str, int] | None = None
+    truncate: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
 class Feed:
     """One stream's ops, and the columns that it reads."""
 
+    spec: Spec
+    ops: str
     online: Online
-    columns: tuple[str, ...]
-    only_for_ops: tuple[str, ...]  # Those of `columns` that the user did not ask for.
+    reading: Reading  # With the columns that the ops need.
+    only_for_ops: tuple[str, ...]  # Those that the user did not ask for.
+    images: tuple[str, ...]  # The names that ops treat as images.
     blank: Batch  # One row of padding, from which the ops' shapes follow without reading any data.
 
     @classmethod
-    def of(cls, dataset: Dataset, columns: Sequence[str] | None, ops: str | None, training: bool, seed: int) -> "Feed":
-        online = dataset.online(ops, training=training, seed=seed)
-        spec, asked = dataset.spec, dataset._columns(columns)
-        if ops is None:
-            ops = ops_for_split(dataset.manifest.recipe.get("online", ""), dataset.split)
-        needs_text = "text_features" in ops and dataset.manifest.attributes.get(ATTRIBUTE)
-        needs_sizes = ops and dataset.manifest.splits[dataset.split].whole_image
-        needed = ("text",) * bool(needs_text) + ("height", "width") * bool(needs_sizes)
+    def of(cls, source: Source, reading: Reading, ops: str | None, training: bool, seed: int) -> "Feed":
+        settings, spec = source.op_settings(ops), source.spec
+        needs_text = "text_features" in settings.ops and settings.attributes.get(ATTRIBUTE)
+        needed = ("text",) * bool(needs_text) + ("height", "width") * bool(settings.ops and settings.whole_image)
+        asked, lengths = source.chosen_columns(reading.columns, reading.pad_to, may_be_empty=bool(needs_text))
         added = tuple(name for name in needed if name in spec and name not in asked)
-        blank = {name: gather.blank(spec[name], 1) for name in asked + added}
-        blank["_index"] = np.full(1, -1, np.int64)
-        blank |= {"_epoch": np.zeros(1, np.int32)} if training else {"_mask": np.zeros(1, bool)}
-        return cls(online, asked + added, added, blank)
+
+        blank = Batch()
+        for name in asked + added:
+            blank |= gather.blanks(name, spec[name], 1, gather.Form(pad=lengths))
+        blank |= source.blank_counters(training)
+        online = source.online(ops, training=training, seed=seed, threads=1)  # The adapters have threads of their own.
+        images = tuple(name for name, role in settings.roles.items() if role == "image")
+        return cls(spec, settings.ops, online, Reading(asked + added, lengths, reading.truncate), added, images, blank)
 
     @classmethod
     def pair(
-        cls,
-        dataset: Dataset,
-        columns: Sequence[str] | None,
-        ops: str | None,
-        labelled_ops: str | None,
-        training: bool,
-        seed: int,
+        cls, source: Source, reading: Reading, ops: str | None, labelled_ops: str | None, training: bool, seed: int
     ) -> tuple["Feed", "Feed"]:
         """An unlabelled and a labelled stream. A row that is in both is augmented in two ways."""
         first, second = pair_seeds(whole_number("seed", seed))
-        labelled = dataset.labelled() if training else dataset
-        return cls.of(dataset, columns, ops, training, first), cls.of(labelled, columns, labelled_ops, training, second)
+        labelled = source.labelled() if training else source
+        return cls.of(source, reading, ops, training, first), cls.of(labelled, reading, labelled_ops, training, second)
 
     def all_ops(self, batch: Batch) -> Batch:
+        if not self.ops:
+            return batch
         return {name: values for name, values in self.online(batch).items() if name not in self.only_for_ops}
 
 
-def columns_of(feeds: Sequence[Feed]) -> list[str]:
-    return list(dict.fromkeys(name for feed in feeds for name in feed.columns))
+def arguments(feeds: Sequence[Feed]) -> dict[str, Any]:
+    """For the loop that serves these streams."""
+    columns = dict.fromkeys(name for feed in feeds for name in feed.reading.columns or ())
+    return {**vars(feeds[0].reading), "columns": list(columns)}

@@ -78,13 +78,13 @@ def refuse_several_readers() -> None:
         )
 
 
-def torch_rank() -> tuple[int, int] | None:
+def torch_rank(*, environment: bool = True) -> tuple[int, int] | None:
     """This process's rank and the world size: from `torch.distributed` or, before that starts, from torchrun."""
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
         return distributed.get_rank(), distributed.get_world_size()
     rank, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
-    return (int(rank), int(size)) if rank.isdecimal() and size.isdecimal() else None
+    return (int(rank), int(size)) if environment and rank.isdecimal() and size.isdecimal() else None
 
 
 def loader_worker() -> tuple[int, int] | None:

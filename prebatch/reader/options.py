@@ -1,7 +1,6 @@
 """The keyword options of `prebatch.open`."""
 
 import dataclasses
-import os
 from typing import Any
 
 from prebatch import storage, threads
@@ -11,7 +10,7 @@ from prebatch.storage.session import Policy
 
 READ_AHEAD_BYTES = 256 << 20
 CONNECTIONS = 32
-_CACHE_BYTES = 16 << 30
+_DEFAULTS = {"cache_bytes": 16 << 30, "read_ahead_bytes": READ_AHEAD_BYTES, "connections": CONNECTIONS}
 _MAX_DECODE_THREADS = 32  # Beyond this they queue for the GIL.
 
 
@@ -25,30 +24,22 @@ class Options:
     decode_threads: int
 
     @classmethod
-    def of(
-        cls,
-        cache_dir: str | os.PathLike[str] | None = None,
-        cache_bytes: float | None = None,
-        read_ahead_bytes: float = READ_AHEAD_BYTES,
-        connections: int = CONNECTIONS,
-        retries: int | None = None,
-        timeout: float | None = None,
-        decode_threads: int | None = None,
-    ) -> "Options":
-        folder = None if cache_dir is None else storage.absolute(cache_dir)
-        if folder is None and cache_bytes is not None:
+    def of(cls, **keywords: Any) -> "Options":
+        """Takes those of `prebatch.open`. One that is absent or None has its default."""
+        given = {name: value for name, value in keywords.items() if value is not None}
+        folder = storage.absolute(given["cache_dir"]) if "cache_dir" in given else None
+        if folder is None and "cache_bytes" in given:
             raise UsageError("cache_bytes needs a cache_dir.")
         if folder and not storage.is_local(folder):
             raise UsageError(f"cache_dir must be a folder on this machine, not {folder}.")
-        if decode_threads is None:
-            decode_threads = min(threads.cores(), _MAX_DECODE_THREADS)
+        values = {**_DEFAULTS, "decode_threads": min(threads.cores(), _MAX_DECODE_THREADS), **given}
         return cls(
             folder,
-            _size("cache_bytes", _CACHE_BYTES if cache_bytes is None else cache_bytes),
-            _size("read_ahead_bytes", read_ahead_bytes),
-            hosts.whole_number("connections", connections, 1),
-            Policy.of(retries, timeout),
-            hosts.whole_number("decode_threads", decode_threads, 1),
+            _size("cache_bytes", values["cache_bytes"]),
+            _size("read_ahead_bytes", values["read_ahead_bytes"]),
+            hosts.whole_number("connections", values["connections"], 1),
+            Policy.of(given.get("retries"), given.get("timeout")),
+            hosts.whole_number("decode_threads", values["decode_threads"], 1),
         )
 
 

@@ -1,7 +1,7 @@
 """One example as a card: its pictures, its texts, its label and its other values."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -38,12 +38,13 @@ class Cards:
         """How many fill a few lines of the page."""
         return 16 if len(self._drawn) == 1 else 12
 
-    def grid(self, rows: Iterable[Mapping[str, Any]]) -> Html:
-        if not (cards := [self._card(row) for row in rows]):
+    def grid(self, rows: Iterable[Mapping[str, Any]], more: Callable[[Any], Html] | None = None) -> Html:
+        """`more` makes a last part of each row's caption."""
+        if not (cards := [self._card(row, more(row) if more else None) for row in rows]):
             return tag("p.note", "These rows lie in stored batches too large to read for a report.")
         return tag("div.cards" if len(self._drawn) == 1 else "div.cards wide", *cards)
 
-    def _card(self, row: Mapping[str, Any]) -> Html:
+    def _card(self, row: Mapping[str, Any], more: Html | None) -> Html:
         texts = (
             tag(
                 "p.text",
@@ -61,6 +62,7 @@ class Cards:
             tag("span.badge", "model-labelled" + confidence) if row.get("is_pseudo") is np.True_ else None,
             tag("code", clipped(row["key"])) if "key" in row else None,
             tag("small", " · ".join(values)) if values else None,
+            more,
         )
         return tag("figure", self._pictures(row), *texts, caption)
 

@@ -23,9 +23,13 @@ _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 
 
 def write(root: str, manifest: Manifest, url: str) -> None:
+    check_target(root, manifest, url)
+    storage.write(url, render(root, manifest).encode())
+
+
+def check_target(root: str, manifest: Manifest, url: str) -> None:
     if url in {storage.join(root, path) for path in (manifests.FILE_NAME, *manifest.files)}:
         raise UsageError(f"{url} is part of the dataset. Give --html another file, such as report.html.")
-    storage.write(url, render(root, manifest).encode())
 
 
 def render(root: str, manifest: Manifest) -> str:
@@ -41,19 +45,11 @@ def render(root: str, manifest: Manifest) -> str:
     facts = [
         *([f"{len(manifest.classes):,} classes"] if manifest.classes else []),
         size_text(manifest.total_bytes),
+        f"version {manifest.version}",
         f"fingerprint {manifest.fingerprint[:12]}",
     ]
-    head = tag(
-        "head",
-        tag("meta", charset="utf-8"),
-        tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
-        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
-        tag("link", rel="icon", href="data:,"),  # Or a browser would ask for one.
-        tag("title", f"{title} · prebatch"),
-        tag("style", Html(STYLE)),
-    )
-    body = tag(
-        "body",
+    return document(
+        title,
         tag(
             "header",
             tag("div", tag("h1", title), tag("p.note", " · ".join(facts))),
@@ -69,7 +65,20 @@ def render(root: str, manifest: Manifest) -> str:
             " checks every byte.",
         ),
     )
-    return f"<!doctype html>\n{tag('html', head, body, lang='en')}\n"
+
+
+def document(title: str, *body: Html) -> str:
+    """A page that loads nothing and runs nothing."""
+    head = tag(
+        "head",
+        tag("meta", charset="utf-8"),
+        tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
+        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
+        tag("link", rel="icon", href="data:,"),  # Or a browser would ask for one.
+        tag("title", f"{title} · prebatch"),
+        tag("style", Html(STYLE)),
+    )
+    return f"<!doctype html>\n{tag('html', head, tag('body', *body), lang='en')}\n"
 
 
 def _counts(manifest: Manifest) -> Html:

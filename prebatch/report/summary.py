@@ -13,6 +13,7 @@ def as_json(manifest: Manifest) -> dict[str, Any]:
     described = {key: value for key, value in manifest.to_json().items() if key != "files"}
     for name, split in manifest.splits.items():
         described["splits"][name] |= {"shards": len(split.shards), "bytes": manifest.shard_bytes(split)}
+        described["splits"][name]["segments"] = len(split.all_segments())
     return {**described, "bytes": manifest.total_bytes}
 
 
@@ -34,8 +35,11 @@ def as_text(root: str, manifest: Manifest, *, columns: bool) -> str:
         )
         for row in table
     ]
+    version = f"version {manifest.version}, " if manifest.version > 1 else ""
     classes = f", {len(manifest.classes):,} classes" if manifest.classes else ""
-    return "\n".join(map(printable, [f"{root} (fingerprint {manifest.fingerprint[:12]}{classes})", *lines, *notes]))
+    return "\n".join(
+        map(printable, [f"{root} ({version}fingerprint {manifest.fingerprint[:12]}{classes})", *lines, *notes])
+    )
 
 
 def size_text(size: float) -> str:
@@ -55,6 +59,8 @@ def _notes(split: Split, columns: bool) -> list[str]:
     notes, labels = [], split.labels
     if columns:
         notes.append("; ".join(f"{name} {column}" for name, column in split.columns.items()))
+    if hidden := sum(segment.stored for segment in split.all_segments()) - split.examples:
+        notes.append(f"{hidden:,} more rows are stored, but hidden")
     if split.filtered:
         notes.append("filtered " + ", ".join(f"{count:,} {reason}" for reason, count in split.filtered.items()))
     notes += documents.notes(split)

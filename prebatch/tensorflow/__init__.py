@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -14,9 +14,9 @@ from prebatch.format.columns import BYTES, STRING
 from prebatch.ops.base import is_numeric
 from prebatch.reader import feeds, hosts
 from prebatch.reader.batching import Batch
-from prebatch.reader.dataset import Dataset, unlabelled_size
-from prebatch.reader.feeds import Feed
+from prebatch.reader.feeds import Feed, Reading
 from prebatch.reader.loops import Loop
+from prebatch.reader.source import Source, unlabelled_size
 from prebatch.tensorflow.replicas import Part, cut_once
 
 __all__ = ["eval", "input_fn", "train"]
@@ -28,7 +28,7 @@ _ALIGNMENT = 64  # Its kernels abort on less. Arrow's buffers have it.
 
 
 def train(
-    dataset: Dataset,
+    dataset: Source,
     batch_size: int,
     *,
     context: tf.distribute.InputContext | None = None,
@@ -37,6 +37,8 @@ def train(
     host_index: int | None = None,
     host_count: int | None = None,
     columns: Sequence[str] | None = None,
+    pad_to: Mapping[str, int] | None = None,
+    truncate: bool = False,
     ops: str | None = None,
     x: Names | None = None,
     y: Names | None = None,
@@ -48,17 +50,19 @@ def train(
     names of columns as `x` and `y`, Keras's (x, y). Every iterator begins at `start_step`.
     """
     part = Part.of(context, host_index, host_count)
-    feed = Feed.of(dataset, columns, ops, True, seed)
+    feed = Feed.of(dataset, Reading(columns, pad_to, truncate), ops, True, seed)
 
     def read() -> Loop[Any]:
-        return dataset.train(batch_size, seed=seed, start_step=start_step, columns=feed.columns, **part.arguments())
+        return dataset.train(
+            batch_size, seed=seed, start_step=start_step, **feeds.arguments([feed]), **part.arguments()
+        )
 
     data = _dataset(dataset, read, [feed], part, [batch_size], threads)
     return cut_once(_finished(data, lambda batch: _picked(batch, x, y)), part, batch_size)
 
 
 def eval(
-    dataset: Dataset,
+    dataset: Source,
     batch_size: int,
     *,
     context: tf.distribute.InputContext | None = None,
@@ -66,27 +70,29 @@ def eval(
     host_index: int | None = None,
     host_count: int | None = None,
     columns: Sequence[str] | None = None,
+    pad_to: Mapping[str, int] | None = None,
+    truncate: bool = False,
     ops: str | None = None,
     x: Names | None = None,
     y: Names | None = None,
-    pad: bool | None = None,
+    pad: bool | Literal["always"] = True,
     threads: int = feeds.THREADS,
 ) -> tf.data.Dataset:
     """The batches of `dataset.eval`, with arguments as in `train`.
 
     Dicts are padded to a full last batch. Keras would count padding, so with `x` the last batch is short, and
-    with `y` too, elements are (x, y, weights of 1). `pad=True` pads those as well, with weights of 0, and
-    `pad=False` gives neither padding nor weights.
+    with `y` too, elements are (x, y, weights of 1). `pad="always"` pads those as well, with weights of 0,
+    and `pad=False` gives neither padding nor weights.
     """
     part = Part.of(context, host_index, host_count)
-    if pad is not None and not pad and part.replicas > 1:
+    if not pad and part.replicas > 1:
         raise UsageError("pad=False could leave a host or replica with no rows. Leave it out, and weigh by `_mask`.")
-    is_padded = x is None if pad is None else pad
-    is_weighted = y is not None and (pad is None or pad)
-    feed = Feed.of(dataset, columns, ops, False, seed)
+    is_padded = pad == "always" or (pad and x is None)
+    is_weighted = pad and y is not None
+    feed = Feed.of(dataset, Reading(columns, pad_to, truncate), ops, False, seed)
 
     def read() -> Loop[Any]:
-        return dataset.eval(batch_size, columns=feed.columns, **part.arguments())
+        return dataset.eval(batch_size, **feeds.arguments([feed]), **part.arguments())
 
     data = _dataset(dataset, read, [feed], part, [batch_size], threads)
     # Keras divides a loss by all rows, padding included. Real rows make up for it, and weighted means cancel it.
@@ -107,7 +113,7 @@ def eval(
 
 
 def input_fn(
-    dataset: Dataset,
+    dataset: Source,
     *,
     training: bool,
     unlabelled_multiplier: float = 1.0,
@@ -116,6 +122,8 @@ def input_fn(
     host_index: int | None = None,
     host_count: int | None = None,
     columns: Sequence[str] | None = None,
+    pad_to: Mapping[str, int] | None = None,
+    truncate: bool = False,
     ops: str | None = None,
     labelled_ops: str | None = None,
     threads: int = feeds.THREADS,
@@ -125,12 +133,12 @@ def input_fn(
     As in S4L, `params["batch_size"]` is one host's or replica's, not the global size. Training gives the pairs of
     `dataset.paired`. Evaluation reads each row once, and gives it through `ops` and through `labelled_ops`.
     """
-    both = Feed.pair(dataset, columns, ops, labelled_ops, training, seed)
+    both = Feed.pair(dataset, Reading(columns, pad_to, truncate), ops, labelled_ops, training, seed)
 
     def make(params: Mapping[str, Any], input_context: tf.distribute.InputContext | None = None) -> tf.data.Dataset:
         part = Part.of(input_context, host_index, host_count)
         size = hosts.whole_number("params['batch_size']", params.get("batch_size"), 1) * part.replicas
-        options = {"columns": feeds.columns_of(both), **part.arguments()}
+        options = {**feeds.arguments(both), **part.arguments()}
 
         def read() -> Loop[Any]:
             if not training:
@@ -148,7 +156,7 @@ def input_fn(
 
 
 def _dataset(
-    dataset: Dataset,
+    dataset: Source,
     read: Callable[[], Loop[Any]],
     sides: Sequence[Feed],
     part: Part,
@@ -187,7 +195,7 @@ def _dataset(
     return data.apply(tf.data.experimental.assert_cardinality(cardinality))
 
 
-def _signature(dataset: Dataset, feed: Feed, rows: int) -> dict[str, tf.TypeSpec]:
+def _signature(dataset: Source, feed: Feed, rows: int) -> dict[str, tf.TypeSpec]:
     feed.online.host(feed.blank)  # Raises if images would keep their own sizes.
     specs = {}
     for name, values in feed.all_ops(feed.blank).items():

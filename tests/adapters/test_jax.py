@@ -17,8 +17,10 @@ import prebatch
 import prebatch.jax
 from prebatch.jax.placement import shares_of
 from tests import stores
+from tests.coded import write_coded
 from tests.datasets import write_dataset
 from tests.feed_data import SPLITS, assert_same, our_threads, write_own_sizes, write_photos, write_texts
+from tests.release.test_compatibility import FIXTURE
 
 
 @pytest.fixture(scope="module")
@@ -188,3 +190,30 @@ def test_an_old_jax_is_named_by_the_adapter_and_does_not_stop_plain_loops(root, 
     monkeypatch.setattr(jax, "__version_info__", (0, 4, 30))
     with pytest.raises(ImportError, match=r"needs JAX 0\.8 or later"):
         runpy.run_path(prebatch.jax.placement.__file__)
+
+
+def test_padded_lists_reach_the_device(sharding):
+    ds = prebatch.open(FIXTURE)
+    with pytest.raises(prebatch.UsageError, match=r"pad_to=\{'tokens': 128\}"):
+        prebatch.jax.train(ds, 8, sharding, columns=["tokens"], ops="")
+    batch = next(prebatch.jax.train(ds, 8, sharding, columns=["label"], pad_to={"tokens": 4}, ops=""))
+    assert batch["tokens_length"].tolist() == batch["label"].tolist()  # Both are the key modulo 3.
+    assert batch["tokens"].tolist() == [[0, int(length == 2), 0, 0] for length in batch["label"]]
+
+
+def test_a_mix_reaches_the_device_with_its_ops(root, sharding):
+    mixed = prebatch.mix([prebatch.open(root), prebatch.open(root, "train_labelled")], [1, 3])
+    loop = prebatch.jax.train(mixed, 8, sharding, seed=1, start_step=4)
+    expected = mixed.online(training=True, seed=1)(next(mixed.train(8, seed=1, start_step=4)))
+    assert_same(jax.jit(loop.augment)(next(loop)), expected)
+
+
+@pytest.mark.parametrize("kind", ["train", "eval", "paired"])
+def test_blocks_are_sent_as_stored_and_decoded_under_jit(tmp_path, sharding, kind):
+    images = np.random.default_rng(0).integers(0, 256, (5, 16, 24, 3), np.uint8)
+    ds = prebatch.open(write_coded(tmp_path, [{"image": image} for image in images], {"image": "blocks"}))
+    loop = getattr(prebatch.jax, kind)(ds, 8, sharding, ops="flip_lr" if kind == "train" else "")
+    sent, expected = next(loop), next(getattr(ds, kind)(8))
+    assert {leaf.shape for leaf in jax.tree.leaves(sent)} == {(8,), (8, 16 * 24 * 3 // 4)}
+    expected = ds.online("flip_lr", training=True)(expected) if kind == "train" else expected
+    jax.tree.map(np.testing.assert_array_equal, jax.jit(loop.augment)(sent), expected)

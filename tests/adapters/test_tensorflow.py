@@ -110,7 +110,7 @@ def test_keras_counts_no_padding(tmp_path):
     expected = [np.mean((scores - truth) ** 2), np.sum((scores < 0.5) & (truth == 0)), np.sum((scores > 0.5) * truth)]
     assert model.evaluate(feed.eval(ds, 8, x="score", y="truth"), verbose=0) == pytest.approx(expected, 1e-5)
     np.testing.assert_array_equal(model.predict(feed.eval(ds, 8, x="score"), verbose=0), scores)
-    padded = feed.eval(ds, 8, x="score", y="truth", pad=True)
+    padded = feed.eval(ds, 8, x="score", y="truth", pad="always")
     assert padded.element_spec[0].shape == [8, 1]
     assert model.evaluate(padded, verbose=0)[0] == pytest.approx(expected[0], 1e-5)
 
@@ -294,3 +294,14 @@ def test_bad_arguments_are_refused_at_once(root, tmp_path):
     }.items():
         with pytest.raises(prebatch.UsageError, match=message):
             call()
+
+
+def test_a_mix_with_padded_lists_has_static_shapes(tmp_path):
+    rows = [{"ids": Ragged(np.arange(1, n + 1, dtype=np.int32))} for n in (2, 0, 3)]
+    mixed = prebatch.mix([prebatch.open(write_coded(tmp_path / name, rows, {})) for name in "ab"], [1, 3])
+    data = feed.train(mixed, 4, pad_to={"ids": 3})
+    assert data.element_spec["ids"] == tf.TensorSpec((4, 3), tf.int32)
+    batch = next(iter(data))
+    assert_same(batch, next(mixed.train(4, pad_to={"ids": 3})))
+    assert batch["ids"].numpy().tolist() == [[[1, 2, 0], [0, 0, 0], [1, 2, 3]][at] for at in batch["_index"].numpy()]
+    assert sorted(batch["_source"].numpy()) == [0, 1, 1, 1]

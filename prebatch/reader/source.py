@@ -1,0 +1,260 @@
+"""What a dataset and a mix of datasets have in common: training loops, pairs and online ops."""
+
+import abc
+import contextlib
+import dataclasses
+from collections.abc import Callable, Generator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from prebatch.errors import UsageError
+from prebatch.format import order
+from prebatch.format.columns import ANY_LENGTH, Column, Spec
+from prebatch.format.order import Lanes
+from prebatch.reader import hosts
+from prebatch.reader.batching import Batch, Request
+from prebatch.reader.gather import LENGTH_SUFFIX
+from prebatch.reader.loops import Loop, Tally
+from prebatch.storage.session import Traffic
+
+if TYPE_CHECKING:
+    from prebatch.ops import Online
+
+MAX_PADDED_LENGTH = 1 << 26
+_ADDED = ("_index", "_epoch", "_mask", "_source")
+
+
+@dataclasses.dataclass(frozen=True)
+class OpSettings:
+    """An op string, and what the dataset tells it."""
+
+    ops: str
+    dialect: str
+    roles: Mapping[str, str]
+    whole_image: bool
+    attributes: Mapping[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Delivery:
+    """What only an adapter asks of a loop."""
+
+    first: int = 0  # Steps to leave out at the start.
+    stride: int = 1  # The loop gives one step in this many.
+    undecoded: tuple[str, ...] = ()
+
+
+class Source(abc.ABC):
+    def __init__(self) -> None:
+        self._delivery = Delivery()
+        self._latest = Tally()
+
+    @property
+    @abc.abstractmethod
+    def spec(self) -> Spec:
+        """Each column's `dtype` and the `shape` of one row."""
+
+    @property
+    @abc.abstractmethod
+    def fingerprint(self) -> str:
+        """Changes whenever the rows or their order may have. Save it with a checkpoint."""
+
+    @abc.abstractmethod
+    def __len__(self) -> int: ...
+
+    @abc.abstractmethod
+    def eval(self, batch_size: int, **options: Any) -> Loop[Batch]: ...
+
+    @abc.abstractmethod
+    def labelled(self) -> "Source": ...
+
+    @abc.abstractmethod
+    def op_settings(self, ops: str | None) -> OpSettings:
+        """None stands for the recipe's `online`."""
+
+    @property
+    @abc.abstractmethod
+    def _stored_batch(self) -> int: ...
+
+    @abc.abstractmethod
+    def _checked_columns(self, names: Sequence[str] | None) -> list[str]:
+        """These columns, or the default ones, once it is certain that they can be read."""
+
+    @abc.abstractmethod
+    def _train_batches(
+        self, lanes: Lanes, seed: int, step: int, request: Request, traffic: Traffic
+    ) -> Generator[Batch]: ...
+
+    def stats(self) -> dict[str, Any]:
+        """The `stats()` of the loop that this object made last."""
+        return self._latest.stats()
+
+    def train(
+        self,
+        batch_size: int,
+        *,
+        seed: int = 0,
+        start_step: int = 0,
+        host_index: int | None = None,
+        host_count: int | None = None,
+        devices: int | None = None,
+        columns: Sequence[str] | None = None,
+        pad_to: Mapping[str, int] | None = None,
+        truncate: bool = False,
+    ) -> Loop[Batch]:
+        """This host's slice of endless shuffled global batches. Resume with `start_step`, on any host count.
+
+        `pad_to` gives columns of lists one length. A longer list raises, unless `truncate` lets it be cut.
+        """
+        lanes = hosts.layout_for(batch_size, self._stored_batch, host_index, host_count)
+        request = self._request(hosts.batch_shape(lanes, devices), columns, pad_to, truncate, training=True)
+        seed, tally = hosts.whole_number("seed", seed), Tally(step=hosts.whole_number("start_step", start_step, 0))
+        if not len(self):
+            raise UsageError(f"{self!r} has no rows to train on.")
+        hosts.warn_of_shared_lanes(lanes)
+        return self._loop(
+            lambda step: self._train_batches(lanes, seed, step, request, tally.traffic), tally, None, host_count
+        )
+
+    def paired(
+        self,
+        batch_size: int,
+        *,
+        unlabelled_multiplier: float = 1.0,
+        seed: int = 0,
+        start_step: int = 0,
+        **options: Any,
+    ) -> Loop[tuple[Batch, Batch]]:
+        """Endless (unlabelled, labelled) pairs: all rows, and those of `labelled()`.
+
+        `batch_size` is the labelled one. Each stream has its own seed; `options` are those of `train`.
+        """
+        batch_size = hosts.whole_number("batch_size", batch_size, 1)
+        sizes = unlabelled_size(batch_size, unlabelled_multiplier), batch_size
+        sides = [side.for_adapter(**vars(self._delivery)) for side in (self, self.labelled())]
+        seeds = pair_seeds(hosts.whole_number("seed", seed))
+        self._latest = tally = Tally()
+
+        def loops(step: int) -> list[Loop[Batch]]:
+            both = [
+                side.train(size, seed=own_seed, start_step=step, **options)
+                for side, size, own_seed in zip(sides, sizes, seeds, strict=True)
+            ]
+            for loop in both:
+                loop.tally.traffic = tally.traffic
+            return both
+
+        def open_at(step: int) -> Generator[tuple[Batch, Batch]]:
+            first, second = (loop.__iter__() for loop in loops(step))
+            with contextlib.closing(first), contextlib.closing(second):
+                yield from zip(first, second, strict=True)
+
+        tally.step = loops(start_step)[0].step  # Making them checks the arguments now.
+        return Loop(open_at, tally)
+
+    def online(self, ops: str | None = None, *, training: bool, seed: int = 0, threads: int | None = None) -> "Online":
+        """A function from batch to batch that applies `ops`, by default the recipe's `online` for this split."""
+        from prebatch.ops import online
+
+        settings = self.op_settings(ops)
+        return online(
+            settings.ops,
+            dialect=settings.dialect,
+            training=training,
+            seed=seed,
+            roles=settings.roles,
+            shapes={name: column.shape for name, column in self.spec.items()},
+            whole_image=settings.whole_image,
+            attributes=settings.attributes,
+            threads=threads,
+        )
+
+    def for_adapter(self, **delivery: Any) -> Self:
+        """The same rows, for loops that an adapter runs ahead of its caller. See `Delivery` for the options."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _delivery=Delivery(**delivery))
+        return twin
+
+    def report(self, tally: Tally) -> None:
+        """Has `stats()` tell of an adapter's loop."""
+        self._latest = tally
+
+    def chosen_columns(
+        self, columns: Sequence[str] | None, pad_to: Mapping[str, int] | None, *, may_be_empty: bool = False
+    ) -> tuple[tuple[str, ...], dict[str, int]]:
+        """The columns that these arguments of `train` ask for, and the lengths of those that are padded."""
+        if not isinstance(pad_to, Mapping | None):
+            raise UsageError(f"pad_to takes columns and their lengths, as in {{'tokens': 128}}, not {pad_to!r}.")
+        padded = self._checked_columns(list(pad_to or ()))
+        if columns is not None:
+            added = {*_ADDED, *(name + LENGTH_SUFFIX for name in padded)}
+            columns = [name for name in listed(columns) if name not in added]
+        names = tuple(dict.fromkeys([*self._checked_columns(columns), *padded]))
+        spec = self.spec
+        if columns is None and not names and not may_be_empty:
+            described = ", ".join(f"{name} ({column})" for name, column in list(spec.items())[:20])
+            raise UsageError(
+                f"Batches hold the numeric columns by default, and {self!r} has none. Pass columns=[...] to choose "
+                f"from {described}."
+            )
+        lengths = {name: _length(name, spec[name], length) for name, length in (pad_to or {}).items()}
+        for name in lengths:
+            if name + LENGTH_SUFFIX in names:
+                raise UsageError(
+                    f"Padding {name!r} adds {name + LENGTH_SUFFIX!r}, which is a stored column too. "
+                    "Leave the stored one out with columns=."
+                )
+        return names, lengths
+
+    def blank_counters(self, training: bool) -> Batch:
+        """The columns that a loop adds, for one row of padding."""
+        kind = {"_epoch": np.zeros(1, np.int32)} if training else {"_mask": np.zeros(1, bool)}
+        return {"_index": np.full(1, -1, np.int64), **kind}
+
+    def _request(
+        self,
+        shape: tuple[int, ...],
+        columns: Sequence[str] | None,
+        pad_to: Mapping[str, int] | None,
+        truncate: bool,
+        training: bool,
+    ) -> Request:
+        names, lengths = self.chosen_columns(columns, pad_to)
+        stride, undecoded = self._delivery.stride, self._delivery.undecoded
+        return Request(names, shape, training, stride, pad=lengths, truncate=bool(truncate), undecoded=undecoded)
+
+    def _loop(
+        self, batches: Callable[[int], Generator[Batch]], tally: Tally, steps: int | None, host_count: int | None
+    ) -> Loop[Batch]:
+        def open_at(step: int) -> Generator[Batch]:
+            if host_count is None:  # The loop may have been made before the ranks or workers were.
+                hosts.refuse_several_readers()
+            return batches(step + self._delivery.first)
+
+        self._latest = tally
+        return Loop(open_at, tally, steps)
+
+
+def listed(names: str | Sequence[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(dict.fromkeys(names))
+
+
+def unlabelled_size(batch_size: int, multiplier: float) -> int:
+    size = int(batch_size * multiplier + 1e-9)  # 100 * 0.29 is just under 29.
+    if size < 1:
+        raise UsageError(f"unlabelled_multiplier {multiplier} leaves no rows of {batch_size}.")
+    return size
+
+
+def pair_seeds(seed: int) -> tuple[int, int]:
+    """The seeds of the unlabelled and the labelled stream. With one seed, equal splits would pair rows alike."""
+    return order.derive(seed, 0), order.derive(seed, 1)
+
+
+def _length(name: str, column: Column, value: Any) -> int:
+    if column.shape != (ANY_LENGTH,):
+        raise UsageError(f"pad_to is for columns of lists that vary in length, and {name!r} is {column}.")
+    if (length := hosts.whole_number(f"The length of {name!r} in pad_to", value, 1)) > MAX_PADDED_LENGTH:
+        raise UsageError(f"pad_to gives {name!r} the length {length:,}; the limit is {MAX_PADDED_LENGTH:,}.")
+    return length

@@ -1,0 +1,113 @@
+"""`prebatch show`, and what the other commands show of a changed dataset."""
+
+import dataclasses
+import html.parser
+import itertools
+import pathlib
+import re
+
+import numpy as np
+import pytest
+
+import prebatch
+from prebatch.cli import main
+from prebatch.format import manifest as manifests
+from prebatch.format.columns import Column
+from prebatch.format.versions import Draft
+from prebatch.writer import groups
+from tests.datasets import numbered, record_batch, write_dataset
+from tests.release.test_compatibility import FIXTURE
+
+
+class Page(html.parser.HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(path.read_text())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+
+    def handle_data(self, data):
+        self.text += data + "\n"
+
+
+def shown(capsys, *words):
+    assert main(["show", *map(str, words)]) == 0
+    _, *blocks = capsys.readouterr().out.strip().split("\n\n")
+    return [dict(line.split(maxsplit=1) for line in block.splitlines()) for block in blocks]
+
+
+def test_a_step_is_that_of_training_and_only_its_rows_are_read(tmp_path, capsys):
+    root = write_dataset(tmp_path, {"train": numbered(203)}, batches_per_shard=1)
+    batch = next(itertools.islice(prebatch.open(root).train(8, seed=5), 25, None))  # It spans two epochs.
+    for shard in set(range(51)) - set(batch["_index"] // 4):
+        pathlib.Path(f"{root}/data/test/train-{shard:05d}.arrow").unlink()
+    rows = shown(capsys, root, "--step", 25, "--batch-size", 8, "--seed", 5)
+    for name in ("_index", "_epoch", "label", "odd"):
+        assert [row[name] for row in rows] == list(map(str, batch[name]))
+    assert [row["key"] for row in rows] == [f"'row-{at}-é'" for at in batch["_index"]]
+
+
+def test_keys_show_every_kind_of_column_as_text_and_as_a_page(tmp_path, capsys):
+    rows = shown(capsys, FIXTURE, "--key", 35, 38, "--key", 34, "--split", "val", "--html", tmp_path / "rows.html")
+    assert [row["key"] for row in rows] == ["'35'", "'38'", "'34'"]
+    assert rows[1].items() >= {"label": "2 ('c')", "text": "'ééé'", "tokens": "int64 [2]: 0 1", "weight": "9.5"}.items()
+    assert rows[1]["as_jpeg"] == "uint8 [8,8,3], from 228 to 228, mean 228"
+    page = Page(tmp_path / "rows.html")
+    assert (page.tags.count("figure"), page.tags.count("img")) == (3, 9)
+    assert "int64 [2]: 0 1" in page.text
+
+
+def test_a_rows_text_stays_text(tmp_path, capsys):
+    text, values = "<script>x</script>\n\nkey  \x1b[2J", np.array([[np.nan, 1, 3] * 20], np.float32)
+    root = write_dataset(tmp_path / "data", {"train": {"key": ["<b>"], "text": [text], "values": values}})
+    (row,) = shown(capsys, root, "--key", "<b>", "--html", tmp_path / "rows.html")
+    assert row["text"] == repr(text)
+    assert row["values"].endswith("from 1.0 to 3.0, mean 2, 20 are NaN or infinite")
+    assert not {"script", "b"} & set(Page(tmp_path / "rows.html").tags)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--step", "1"], "--step needs --batch-size"),
+        (["--step", "-1", "--batch-size", "4"], "step must be at least 0"),
+        (["--key", "1", "--seed", "3"], "go with --step"),
+        (["--key", "38"], "has the key '38'. Try --split with one of"),
+        (["--key", "1", "--version", "2"], "no version 2"),
+        (["--key", "1", "--html", f"{FIXTURE}/manifest.json"], "part of the dataset"),
+    ],
+)
+def test_bad_requests_are_named(capsys, words, message):
+    assert main(["show", str(FIXTURE), *words]) == 1
+    assert message in capsys.readouterr().err
+
+
+def test_hidden_rows_and_replaced_labels_are_never_shown(tmp_path, capsys):
+    keys = [f"{'gone' if at % 3 else 'kept'}-{at}" for at in range(30)]
+    rows = {"key": keys, "label": np.zeros(30, np.int32), "image": numbered(30)["image"]}
+    root = write_dataset(tmp_path / "data", {"train": rows, "train_labelled": rows}, classes=["old", "new"])
+    first = manifests.read(root)
+    draft, spec, splits = Draft(root, first, "data/v2"), {"label": Column("int32")}, {}
+    for name, split in first.splits.items():
+        (segment,) = split.all_segments()
+        group = groups.write_group(draft, name, segment, spec, [record_batch(spec, [{"label": 1}] * 30)])
+        visible = np.arange(30) % (3 if name == "train" else 6) == 0
+        segment = draft.select(name, dataclasses.replace(segment, groups=[group]), visible)
+        splits[name] = draft.split(name, split, [segment], split.columns)
+    manifests.write(root, draft.finish({"command": "label"}, splits=splits))
+
+    assert [len(prebatch.open(root, version=version).labelled()) for version in (1, 2)] == [30, 5]
+    assert shown(capsys, root, "--key", "kept-3")[0]["label"] == "1 ('new')"
+    assert shown(capsys, root, "--key", "gone-4", "--version", 1)[0]["label"] == "0 ('old')"
+    assert main(["show", root, "--key", "gone-4"]) == 1
+    assert main(["verify", root]) == main(["verify", root, "--version", "1"]) == 0
+    capsys.readouterr()
+    assert main(["inspect", root, "--html", str(tmp_path / "report.html")]) == 0
+    text = capsys.readouterr().out
+    assert "version 2" in text and "train: 20 more rows are stored, but hidden" in text
+    page = (tmp_path / "report.html").read_text()
+    assert set(re.findall("(kept|gone)-", page)) == {"kept"}
+    assert set(re.findall("<strong>(old|new)<", page)) == {"new"}
+    assert "From all 10 rows" in page and "version 2" in page
