@@ -1,0 +1,180 @@
+"""The iterable that the adapter returns: a loop with a checkpoint, whose steps a DataLoader's workers can share."""
+
+import contextlib
+import dataclasses
+import functools
+import warnings
+from collections.abc import Generator, Mapping
+from typing import Any, Self
+
+import torch
+import torch.utils.data
+
+from prebatch.errors import UsageError
+from prebatch.reader import hosts
+from prebatch.reader.loops import Loop, Tally
+from prebatch.storage.session import Traffic
+from prebatch.torch import tensors
+from prebatch.torch.plan import Host, Plan
+
+_MAX_WORKERS = 1024
+
+
+@dataclasses.dataclass
+class _State:
+    """It is apart from the loader so that no reference cycle keeps threads alive."""
+
+    plan: Plan
+    steps: int | None
+    device: torch.device | None
+    host: Host
+    follows_rank: bool
+    step: int = 0  # In a worker, that of worker 0.
+    is_resumed: bool = False  # In a worker, the next pass starts at `step`, and not where the others start.
+    # Workers have copies of all else. This has where they start, and then whether each has begun a pass.
+    shared: torch.Tensor = dataclasses.field(
+        default_factory=lambda: torch.zeros(1 + _MAX_WORKERS, dtype=torch.int64, device="cpu").share_memory_()
+    )
+
+    def current_host(self) -> Host:
+        """Asked for each pass, since a loader may be made before `init_process_group`."""
+        rank = hosts.torch_rank(environment=not hosts.loader_worker()) if self.follows_rank else None
+        return rank or self.host
+
+
+class Loader(torch.utils.data.IterableDataset):
+    """Batches of tensors for a `for` loop, for `next`, or for `DataLoader(loader, batch_size=None)`."""
+
+    def __init__(self, plan: Plan, host: Host, device: torch.device | str | int | None, start_step: int) -> None:
+        follows_rank = host == (None, None)
+        host = (hosts.torch_rank() or (0, 1)) if follows_rank else host
+        self._state = _State(plan, plan.check(host), tensors.device_of(device), host, follows_rank)
+        self._move_to(hosts.whole_number("start_step", start_step, 0))
+        self._loop = _loop_over(self._state)
+
+    @property
+    def step(self) -> int:
+        """The number of the next batch, prefetched ones aside."""
+        if self._state.shared[1] and not hosts.loader_worker():
+            raise UsageError(
+                "A DataLoader's workers read ahead, so this loader cannot know how many batches you took. Count "
+                "the steps, and call state_dict(step=...); or use num_workers=0."
+            )
+        return self._state.step
+
+    def state_dict(self, step: int | None = None) -> dict[str, Any]:
+        """A few plain values, equal on every rank. `step` replaces the loader's own count."""
+        return {"step": self.step if step is None else hosts.whole_number("step", step, 0), **self._identity()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Goes on from a checkpoint of any world size. It ends a pass that is under way."""
+        if missing := [name for name in ("step", *self._identity()) if name not in state]:
+            raise UsageError(f"The state has no {missing[0]!r}. Pass what this loader's state_dict() returned.")
+        for name, value in self._identity().items():
+            if state[name] != value:
+                raise UsageError(
+                    f"The checkpoint has {name} {state[name]!r}, but this loader has {value!r}, so its steps would be "
+                    "other rows. Make them equal; or, to go on regardless, pass start_step and load no state."
+                )
+        self.close()
+        self._move_to(hosts.whole_number("step", state["step"], 0))
+
+    def __iter__(self) -> Generator[Any]:
+        worker = hosts.loader_worker()
+        return _in_worker(self._state, *worker) if worker else self._loop.__iter__()
+
+    def __next__(self) -> Any:
+        return next(self._loop)
+
+    def __len__(self) -> int:
+        return len(self._loop)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def stats(self) -> dict[str, Any]:
+        """As for the reader's loops. It leaves out what a DataLoader's workers did."""
+        return {**self._loop.stats(), "step": self._state.step}
+
+    def close(self) -> None:
+        """Stops all reading that the loader has started in this process."""
+        if not hosts.loader_worker():
+            self._loop.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> _State:
+        return dataclasses.replace(self._state, host=self._state.current_host())
+
+    def __setstate__(self, state: _State) -> None:
+        self._state, self._loop = state, _loop_over(state)
+
+    def _identity(self) -> dict[str, Any]:
+        plan = self._state.plan
+        split = getattr(plan.source, "split", "")  # A dataset's fingerprint is that of all its splits.
+        return {"loop": plan.method, "fingerprint": plan.source.fingerprint, "split": split, **plan.run}
+
+    def _move_to(self, step: int) -> None:
+        state = self._state
+        # In a worker the caller is torchdata's StatefulDataLoader, which gives each a state of its own.
+        state.step, state.is_resumed = step, bool(hosts.loader_worker())
+        if not state.is_resumed:
+            state.shared[0], state.shared[1:] = step, 0
+
+
+def _loop_over(state: _State) -> Loop[Any]:
+    tally = Tally()
+    return Loop(functools.partial(_in_this_process, state, tally.traffic), tally, state.steps)
+
+
+def _in_this_process(state: _State, traffic: Traffic, _: int) -> Generator[Any]:
+    shared = state.shared.numpy()
+    if state.steps is not None:
+        state.step, shared[0] = 0 if shared[1] else int(shared[0]), 0
+    elif shared[1]:
+        _warn_of_repeat(state.step)
+    shared[1:] = 0
+    with contextlib.ExitStack() as stack:
+        steps = stack.enter_context(contextlib.closing(state.plan.steps(state.current_host(), state.step, 1, traffic)))
+        if state.device is not None:
+            steps = stack.enter_context(contextlib.closing(tensors.sent(steps, state.device)))
+        for batch in steps:
+            state.step += 1
+            if state.steps is None:
+                shared[0] = state.step
+            yield batch
+    state.step = 0  # So that a checkpoint made after an evaluation leaves the next one whole.
+
+
+def _in_worker(state: _State, worker: int, workers: int) -> Generator[Any]:
+    """Every `workers`th step. A DataLoader takes from its workers in turn, which puts the steps back in order."""
+    if state.device is not None:
+        raise UsageError(
+            "A DataLoader's workers cannot use a device. Leave device out, and give the DataLoader pin_memory=True; "
+            "or use num_workers=0."
+        )
+    if workers > _MAX_WORKERS:
+        raise UsageError(f"A DataLoader may have at most {_MAX_WORKERS:,} workers, not {workers:,}.")
+    shared = state.shared.numpy()
+    is_again, shared[1 + worker] = shared[1 + worker], 1
+    if not state.is_resumed:
+        state.step = 0 if is_again and state.steps is not None else int(shared[0])
+        if is_again and state.steps is None and worker == 0:
+            _warn_of_repeat(state.step)
+    state.is_resumed = False
+    with contextlib.closing(state.plan.steps(state.current_host(), state.step + worker, workers, Traffic())) as steps:
+        for batch in steps:
+            state.step += workers
+            yield batch
+
+
+def _warn_of_repeat(step: int) -> None:
+    warnings.warn(
+        f"This pass starts again at step {step}, since a loader cannot know how many batches you took from a "
+        "DataLoader's workers. Keep one iterator; or first call loader.load_state_dict(loader.state_dict(step=...)).",
+        stacklevel=2,
+    )
