@@ -14,7 +14,8 @@ FOLDER = Path(__file__).parent
 MODULE = "prebatch.native._kernels"
 LIBRARY = FOLDER / "_kernels.abi3.so"
 # Without contraction, floating-point results are the same whether or not the CPU fuses a multiply with an add.
-FLAGS = ["-O3", "-g0", "-std=gnu11", "-ffp-contract=off", "-fvisibility=hidden", "-Wall"]
+# Without traps, loops that compare floats can be vectorised.
+FLAGS = ["-O3", "-g0", "-std=gnu11", "-ffp-contract=off", "-fno-trapping-math", "-fvisibility=hidden", "-Wall"]
 
 
 def _files(pattern: str) -> list[Path]:

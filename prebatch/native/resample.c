@@ -5,6 +5,7 @@
 #include "resample.h"
 #if HAVE_AVX2
 #include "resample_avx2.h"
+#include "resample_bytes_avx2.h"
 #else
 typedef char Window;
 #endif
@@ -16,15 +17,17 @@ typedef struct {
     int *held; /* The stored row in each place of the ring. */
     const float **rows;
     Window *windows;
+    int32_t *spread;
     int64_t planned; /* The table that `windows` is for. */
-    bool windows_fit;
+    bool windows_fit, pairs_fit;
 } Scratch;
 
 INLINE size_t padded(size_t values) { return (values + 15) / 16 * 16; }
 
 INLINE void across_pixels(const void *row, bool is_float, const int32_t *index, const float *weight, int size, int taps,
                           int channels, float *restrict out) {
-#define STORED(tap) (is_float ? ((const float *)row)[index[tap] * channels + c] : ((const uint8_t *)row)[index[tap] * channels + c])
+#define AT(type, tap) ((const type *)row)[index[tap] * channels + c]
+#define STORED(tap) (is_float ? AT(float, tap) : AT(uint8_t, tap))
     for (int x = 0; x < size; x++, index += taps, weight += taps)
         for (int c = 0; c < channels; c++) {
             float first = STORED(0), value = first;
@@ -36,6 +39,7 @@ INLINE void across_pixels(const void *row, bool is_float, const int32_t *index, 
 static void across(const Task *t, const Scratch *s, const uint8_t *row, int64_t table, float *out) {
     int size = t->across.size, taps = t->across.taps;
 #if HAVE_AVX2
+    if (s->pairs_fit) return across_pairs(row, s->windows, t->values, (__m256i *)out);
     if (s->windows_fit) return across_avx2(row, s->windows, taps, t->values, out);
 #endif
     const int32_t *index = t->across.index + table * size * taps;
@@ -54,8 +58,10 @@ INLINE void down_values(const Task *task, const float *const *rows, const float 
         for (size_t i = 0; i < t.values; i++) finish_value(&t, rows, weight, taps, i, false, out);
 }
 
-static void down(const Task *t, const float *const *rows, const float *weight, void *out) {
+static void down(const Task *t, const Scratch *s, const float *weight, void *out) {
+    const float *const *rows = s->rows;
 #if HAVE_AVX2
+    if (s->pairs_fit) return down_pairs(t, (const __m256i *)rows[0], (const __m256i *)rows[1], weight[1], out);
     if (use_avx2 && t->kind != FLOATS_TO_BYTES) return down_avx2(t, rows, weight, out);
 #endif
     if (t->down.taps == 1) down_values(t, (const float *[]){rows[0]}, weight, 1, out);
@@ -70,6 +76,8 @@ static void plan(const Task *t, Scratch *s, int64_t table) {
     const int32_t *index = t->across.index + first;
     const float *weight = t->across.weight + first;
     s->planned = table;
+    if ((s->pairs_fit = s->spread && plan_pairs(t, index, weight, s->spread, s->windows))) return;
+    if (t->values % 8) memset(s->windows + t->values / 8 * t->across.taps, 0, t->across.taps * sizeof(Window));
     s->windows_fit = t->channels == 3 ? plan_windows(t, index, weight, 3, s->windows)
                                       : plan_windows(t, index, weight, t->channels, s->windows);
 #endif
@@ -98,7 +106,7 @@ static void blend_image(const Task *t, Scratch *s, const uint8_t *image, const i
             }
             s->held[place] = row, s->rows[tap] = resampled;
         }
-        down(t, s->rows, weight, out);
+        down(t, s, weight, out);
     }
 }
 
@@ -128,7 +136,8 @@ static void *work(void *task) {
         .ring = aligned_alloc(64, t->span * padded(t->values) * sizeof(float)),
         .held = malloc(t->span * sizeof(int)),
         .rows = malloc(t->down.taps * sizeof(float *)),
-        .windows = has_windows ? calloc((t->values + 7) / 8 * t->across.taps, sizeof(Window)) : NULL,
+        .windows = has_windows ? malloc((t->values / 8 + 4) * t->across.taps * sizeof(Window)) : NULL,
+        .spread = t->in_integers ? malloc(3 * (t->values + 32) * sizeof(int32_t)) : NULL,
         .planned = -1,
     };
     for (int64_t number; s.ring && s.held && s.rows && (number = take(&t->queue)) >= 0;) {
@@ -141,7 +150,7 @@ static void *work(void *task) {
 #if HAVE_AVX2
     _mm_sfence();
 #endif
-    free(s.ring), free(s.held), free(s.rows), free(s.windows);
+    free(s.ring), free(s.held), free(s.rows), free(s.windows), free(s.spread);
     return NULL;
 }
 
@@ -192,6 +201,9 @@ static const char *check(Task *t, const Py_buffer *b) {
     for (int64_t i = 0; i < 3 * count; i++)
         if ((uint64_t)t->jobs[i] >= limits[i % 3]) return "a job names an image or a table that is not there";
     t->span = span_of(&t->down, downs);
+#if HAVE_AVX2
+    t->in_integers = use_avx2 && is_bilinear_in_bytes(t, downs, acrosses);
+#endif
     t->bypass_cache = b[OUT].len >= BYPASS_BYTES; /* A batch this large has left the cache before it is used. */
     return NULL;
 }

@@ -23,7 +23,7 @@ typedef struct {
     float low, high;            /* Values are kept between these before they are scaled. */
     size_t values;              /* In an output row. */
     size_t in_row_bytes, out_row_bytes;
-    bool bypass_cache;
+    bool bypass_cache, in_integers;
 } Task;
 
 /* Sums differences from the first tap, as prebatch/ops/resample.py does, and stores value i of an output row. */

@@ -34,17 +34,17 @@ INLINE bool plan_windows(const Task *t, const int32_t *index, const float *weigh
     return last >= 0 && reach < 16;
 }
 
-AVX2 INLINE __m256 picked(const uint8_t *row, const Window *window) {
+AVX2 INLINE __m256i picked(const uint8_t *row, const Window *window) {
     __m256i bytes = _mm256_castsi128_si256(_mm_loadu_si128((const __m128i *)(row + window->start[0])));
     bytes = _mm256_inserti128_si256(bytes, _mm_loadu_si128((const __m128i *)(row + window->start[1])), 1);
-    return _mm256_cvtepi32_ps(_mm256_shuffle_epi8(bytes, _mm256_loadu_si256((const __m256i *)window->pick)));
+    return _mm256_shuffle_epi8(bytes, _mm256_loadu_si256((const __m256i *)window->pick));
 }
 
 AVX2 INLINE void across_windows(const uint8_t *row, const Window *window, int taps, size_t values, float *out) {
     for (size_t i = 0; i < values; i += 8, window += taps) {
-        __m256 first = picked(row, window), value = first;
+        __m256 first = _mm256_cvtepi32_ps(picked(row, window)), value = first;
         for (int tap = 1; tap < taps; tap++)
-            value += (picked(row, window + tap) - first) * _mm256_loadu_ps(window[tap].weight);
+            value += (_mm256_cvtepi32_ps(picked(row, window + tap)) - first) * _mm256_loadu_ps(window[tap].weight);
         _mm256_storeu_ps(out + i, value);
     }
 }

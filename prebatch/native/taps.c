@@ -12,16 +12,17 @@ INLINE float between(float value, float low, float high) {
     return value < high ? value : high;
 }
 
-static void fill(const Axis a, int stored, int size, int32_t *restrict index, float *restrict weight) {
+INLINE void fill(const Axis a, bool pitched, int stored, int size, int32_t *restrict index, float *restrict weight) {
     const float far = 1 << 24;
-    bool pitched = a.pitch != 0;
     int last = pitched ? stored - 1 : (int)between(a.length - 1, 0, far);
     int step = !pitched && a.mirror ? -1 : 1, first = pitched ? 0 : (int)between(a.start, 0, far) + (step < 0) * last;
-    for (int i = 0; i < size; i++) {
-        float position = ((a.flip ? size - 1 - i : i) + a.offset + a.half) * a.ratio - a.half;
+    int first_out = a.flip ? size - 1 : 0, out_step = a.flip ? -1 : 1;
+    float edge = a.mirror ? a.length : 0, sign = a.mirror ? -1 : 1;
+    for (int64_t i = 0; i < size; i++) {
+        float position = (first_out + out_step * (int)i + a.offset + a.half) * a.ratio - a.half;
         if (pitched) {
             float centre = between(position, 0, a.length - 1) + 0.5f;
-            position = a.origin + (a.start + (a.mirror ? a.length - centre : centre)) * a.pitch - 0.5f;
+            position = a.origin + (a.start + (edge + sign * centre)) * a.pitch - 0.5f;
         }
         position = between(position, -far, far);
         int below = (int)position - ((int)position > position);
@@ -44,8 +45,13 @@ static PyObject *bilinear_taps(PyObject *self, PyObject *arguments) {
         refuse("an array does not have the size that the shapes give");
     } else {
         Py_BEGIN_ALLOW_THREADS
-        for (int64_t i = 0; i < count; i++)
-            fill(((Axis *)axes.buf)[i], stored, size, (int32_t *)index.buf + i * entries, (float *)weight.buf + i * entries);
+        for (int64_t i = 0; i < count; i++) {
+            Axis axis = ((Axis *)axes.buf)[i];
+            int32_t *indices = (int32_t *)index.buf + i * entries;
+            float *weights = (float *)weight.buf + i * entries;
+            if (axis.pitch) fill(axis, true, stored, size, indices, weights);
+            else fill(axis, false, stored, size, indices, weights);
+        }
         Py_END_ALLOW_THREADS
     }
     PyBuffer_Release(&axes), PyBuffer_Release(&index), PyBuffer_Release(&weight);

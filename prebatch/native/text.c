@@ -20,7 +20,7 @@ typedef struct {
 
 typedef struct {
     uint8_t *text, *other; /* Each step that rewrites tokens goes from one to the other. */
-    size_t *edges, *other_edges, *chosen;
+    size_t *edges, *other_edges, *chosen, *units_before;
     uint16_t *units;
 } Scratch;
 
@@ -105,19 +105,14 @@ static Tokens tokens_of(const Settings *s, Tokens words, size_t limit, const Scr
 }
 
 /* One of the text's UTF-16 units, for a draw from [0, 1). */
-static uint16_t any_unit(Tokens tokens, double draw, uint16_t *units) {
-    size_t count = 0;
-    const uint8_t *at = tokens.bytes + tokens.edges[0], *end = tokens.bytes + tokens.edges[2 * tokens.count - 1];
-    for (size_t i = 0; i < tokens.count; i++) count += tokens.edges[2 * i + 1] - tokens.edges[2 * i];
-    for (; at < end; at++) count += (*at >= 0xF0) - ((*at & 0xC0) == 0x80);
+static uint16_t any_unit(Tokens tokens, double draw, const Scratch *t) {
+    size_t count = 0, i = 0;
+    for (size_t *edge = tokens.edges; i < tokens.count; i++, edge += 2)
+        t->units_before[i] = count, count += count_units(tokens.bytes + edge[0], edge[1] - edge[0]);
     size_t wanted = draw * count;
-    for (const size_t *edge = tokens.edges;; edge += 2) {
-        size_t size = edge[1] - edge[0];
-        if (wanted < size || size > 7 || load(tokens.bytes + edge[0]) & first_bytes(size) & HIGH_BITS)
-            size = to_utf16(tokens.bytes + edge[0], tokens.bytes + edge[1], units);
-        if (wanted < size) return units[wanted];
-        wanted -= size;
-    }
+    while (t->units_before[--i] > wanted) continue;
+    to_utf16(tokens.bytes + tokens.edges[2 * i], tokens.bytes + tokens.edges[2 * i + 1], t->units);
+    return t->units[wanted - t->units_before[i]];
 }
 
 /* Hashes the chosen tokens again, each with one UTF-16 unit deleted, moved or inserted. */
@@ -127,22 +122,24 @@ static void distort(const Settings *s, Tokens tokens, uint64_t seed, uint64_t *c
     int remembered = -1; /* The unit last taken out. */
     for (size_t i = 0; i < tokens.count; i++) {
         t->chosen[count] = i;
-        count += (uniform(seed, 1 + DRAWS_PER_TOKEN * i) < s->distortion) & (tokens.edges[2 * i + 1] > tokens.edges[2 * i]);
+        bool is_empty = tokens.edges[2 * i + 1] == tokens.edges[2 * i];
+        count += (uniform(seed, 1 + DRAWS_PER_TOKEN * i) < s->distortion) & !is_empty;
     }
     for (size_t *i = t->chosen; i < t->chosen + count; i++) {
         const uint8_t *token = tokens.bytes + tokens.edges[2 * *i];
         int64_t bytes = tokens.edges[2 * *i + 1] - tokens.edges[2 * *i], draw = 1 + DRAWS_PER_TOKEN * *i;
         double kind = uniform(seed, draw + 1);
         bool inserts = kind >= 0.66;
-        int unit = remembered < 0 && inserts ? any_unit(tokens, uniform(seed, draw + 4), t->units) : remembered;
+        int unit = remembered;
+        if ((remembered & -inserts) < 0) unit = any_unit(tokens, uniform(seed, draw + 4), t);
         uint64_t word = load(token) & first_bytes(bytes < 8 ? bytes : 0);
-        bool is_short = bytes < 8 && !(word & HIGH_BITS) && !(inserts & (unit >= 0x80));
+        bool is_short = bytes < 8 && !((word & HIGH_BITS) | (unit & -inserts) >> 7);
         int64_t length = is_short ? bytes : (int64_t)to_utf16(token, token + bytes, t->units);
         bool moves = !inserts & (kind >= 0.33) & (length > 2), removes = moves | (kind < 0.33), adds = moves | inserts;
         int64_t at = uniform(seed, draw + 2) * length, to = uniform(seed, draw + 3) * (length - 1);
-        to = moves ? to : at; /* Counted after the removal. */
-        unit = removes ? (is_short ? token[at] : t->units[at]) : unit;
-        remembered = removes ? unit : remembered;
+        to = either(moves, to, at); /* Counted after the removal. */
+        unit = either(removes, is_short ? token[at] : t->units[at], unit);
+        remembered = either(removes, unit, remembered);
         if (is_short) { /* ASCII that fits in one register. */
             word = (word & first_bytes(at)) | (word >> 8 * removes & ~first_bytes(at));
             word = (word & first_bytes(to)) | (word & ~first_bytes(to)) << 8 * adds | (uint64_t)(unit * adds) << 8 * to;
@@ -179,31 +176,36 @@ static bool make_rows(const Settings *s, const Text *texts, size_t count, size_t
     /* A separator makes three bytes of one, and nothing makes more. There are no more words than bytes. */
     size_t room = 3 * longest + 2 * PADDING;
     Scratch t = {malloc(room), malloc(room), malloc(16 * (longest + 1)), malloc(16 * s->words), malloc(8 * s->words),
-                 malloc(2 * room)};
-    bool allocated = t.text && t.other && t.edges && t.other_edges && t.chosen && t.units, has_capitals;
+                 malloc(8 * s->words), malloc(2 * room)};
+    bool allocated = t.text && t.other && t.edges && t.other_edges && t.chosen && t.units_before && t.units;
     for (size_t row = 0; allocated && row < count; row++) {
         uint64_t seed = ((const uint64_t *)b[SEEDS].buf)[row];
         if (row + 1 < count) __builtin_prefetch(texts[row + 1].bytes), __builtin_prefetch(texts[row + 1].bytes + 64);
+        bool has_capitals;
         memcpy(t.text, texts[row].bytes, texts[row].length);
         Tokens words = split(s, t.text, texts[row].length, t.edges, &has_capitals);
         if (words.count > (size_t)s->words) {
             words.edges += s->random_window ? 2 * (size_t)(uniform(seed, 0) * (words.count - s->words + 1)) : 0;
             words.count = s->words;
         }
-        if (b[IDS].len)
-            ((int32_t *)b[ID_COUNTS].buf)[row] = byte_ids(words, s->width, t.other, (int32_t *)b[IDS].buf + row * s->width);
+        if (b[IDS].len) {
+            int32_t *ids = (int32_t *)b[IDS].buf + row * s->width;
+            ((int32_t *)b[ID_COUNTS].buf)[row] = byte_ids(words, s->width, t.other, ids);
+        }
         if (b[CODES].len) {
             uint64_t *codes = (uint64_t *)b[CODES].buf + 2 * row * s->words;
-            ((float *)b[CODE_COUNTS].buf)[row] = projection_codes(s, lowered(s, words, has_capitals, &t), seed, codes, &t);
+            words = lowered(s, words, has_capitals, &t);
+            ((float *)b[CODE_COUNTS].buf)[row] = projection_codes(s, words, seed, codes, &t);
         }
     }
-    free(t.text), free(t.other), free(t.edges), free(t.other_edges), free(t.chosen), free(t.units);
+    free(t.text), free(t.other), free(t.edges), free(t.other_edges), free(t.chosen), free(t.units_before), free(t.units);
     return allocated;
 }
 
 /* Completes the settings, unless something does not fit. */
 static bool check(Settings *s, Py_ssize_t count, const Py_buffer *b) {
-    if (s->words < 2 || s->words <= s->bos + s->eos || s->words > 1 << 24 || s->width < 1 || s->width > 1 << 24) return false;
+    if (s->words < 2 || s->words <= s->bos + s->eos || s->words > 1 << 24) return false;
+    if (s->width < 1 || s->width > 1 << 24) return false;
     int64_t ids = b[IDS].len ? count : 0, codes = b[CODES].len ? count : 0;
     s->characters = b[CHARACTERS].buf, s->known = b[CHARACTERS].len / 4, s->has_separators = b[SEPARATORS].len;
     for (Py_ssize_t i = 0; i < b[SEPARATORS].len; i++) s->separates[((const uint8_t *)b[SEPARATORS].buf)[i]] = true;

@@ -15,13 +15,19 @@ INLINE uint64_t load(const uint8_t *at) {
 /* Ones in the first `count` bytes, of which there are at most 7. */
 INLINE uint64_t first_bytes(size_t count) { return ((uint64_t)1 << 8 * count) - 1; }
 
+INLINE size_t high_bits_in(uint64_t word) { return ((word & HIGH_BITS) >> 7) * 0x0101010101010101u >> 56; }
+
+/* Without a branch, which a random condition would mispredict. */
+INLINE int64_t either(bool condition, int64_t chosen, int64_t other) { return other ^ ((chosen ^ other) & -condition); }
+
 INLINE int utf8_length(uint8_t lead) { return 1 + (lead >= 0xC0) + (lead >= 0xE0) + (lead >= 0xF0); }
 
+/* It reads up to 8 bytes past the character. */
 INLINE uint32_t read_utf8(const uint8_t **at) {
-    int length = utf8_length(**at);
-    uint32_t code = *(*at)++ & (length == 1 ? 0x7F : 0x7F >> length);
-    while (--length) code = code << 6 | (*(*at)++ & 0x3F);
-    return code;
+    uint32_t word = __builtin_bswap32(load(*at)), length = utf8_length(**at);
+    uint32_t lead = word >> 24 & 0x7F >> (length - (length == 1));
+    *at += length;
+    return (lead << 18 | (word >> 4 & 0x3F000) | (word >> 2 & 0xFC0) | (word & 0x3F)) >> 6 * (4 - length);
 }
 
 INLINE uint8_t *write_utf8(uint8_t *at, uint32_t code) {
@@ -41,6 +47,16 @@ INLINE size_t to_utf16(const uint8_t *at, const uint8_t *end, uint16_t *units) {
         units[count++] = code;
     }
     return count;
+}
+
+/* The same number, eight bytes at a time: every byte but a continuation is a unit, and the lead of four is two. */
+INLINE size_t count_units(const uint8_t *at, size_t left) {
+    for (size_t count = left;; left -= 8, at += 8) {
+        uint64_t word = left < 8 ? load(at) & first_bytes(left) : load(at);
+        uint64_t continuations = word & ~(word << 1), leads = word & word << 1 & word << 2 & word << 3;
+        count += high_bits_in(leads) - high_bits_in(continuations);
+        if (left <= 8) return count;
+    }
 }
 
 /* Half of a surrogate pair becomes U+FFFD. Returns the number of bytes. */

@@ -58,20 +58,20 @@ def random_batch(rng):
     }
 
 
-def in_numpy(online, batch):
+def in_numpy(spec, batch, settings):
     with mock.patch.dict(os.environ, PREBATCH_NATIVE="0"):
-        return online(batch)
+        return run(spec, batch, **settings)
 
 
-def assert_close(result, expected, spec):
+def assert_as_in_numpy(result, spec, batch, settings):
+    expected = in_numpy(spec, batch, settings)
     assert result.keys() == expected.keys()
     for name, values in expected.items():
         assert (result[name].dtype, result[name].shape) == (values.dtype, values.shape), spec
-        error = abs(result[name].astype(float) - values)
-        if name == "image" and values.dtype == np.uint8:  # Only a value that lies on a half may round the other way.
-            assert error.max() <= 1 and np.count_nonzero(error) <= 5 + error.size / 20, spec
-        else:
-            assert error.max() <= (1e-5 * max(abs(values).max(), 1) if values.dtype == np.float32 else 0), spec
+        most = 1e-5 * max(abs(values).max(), 1) if values.dtype == np.float32 else 0
+        if name == "image" and spec.endswith("to_uint8"):  # Only a value that is close to a half may go the other way.
+            values, most = in_numpy(spec.removesuffix("to_uint8"), batch, settings)[name].clip(0, 255), 0.55
+        assert abs(result[name].astype(float) - values).max() <= most, (spec, settings)
 
 
 def test_random_ops_shapes_and_strides(kernels):
@@ -80,14 +80,14 @@ def test_random_ops_shapes_and_strides(kernels):
         rng = random.Random(seed)
         (dialect, spec), batch = random_ops(rng), random_batch(rng)
         settings = {"training": rng.random() < 0.8, "whole_image": dialect == "s4l" and rng.random() < 0.5}
-        online = make(spec, batch, dialect=dialect, seed=seed, **settings)
+        settings |= {"dialect": dialect, "seed": seed}
         try:
-            expected = in_numpy(online, batch)
+            result = run(spec, batch, **settings)
         except UsageError:  # Such as a crop that does not fit.
             with pytest.raises(UsageError):
-                online(batch)
+                in_numpy(spec, batch, settings)
         else:
-            assert_close(online(batch), expected, f"{seed}: {spec}")
+            assert_as_in_numpy(result, spec, batch, settings)
             compared += 1
     assert compared > 180
 
@@ -98,8 +98,7 @@ def test_a_large_batch_is_the_same_in_any_number_of_threads(kernels, spec, rows)
     one, many = (run(spec, batch, training=True, threads=threads) for threads in (1, 3))
     np.testing.assert_array_equal(one["image"], many["image"])
     last = {name: values[-2:] for name, values in batch.items()}
-    expected = in_numpy(make(spec, last, training=True), last)
-    assert_close({name: values[-2:] for name, values in many.items()}, expected, spec)
+    assert_as_in_numpy({name: values[-2:] for name, values in many.items()}, spec, last, {"training": True})
 
 
 def test_the_usual_strings_take_one_pass(kernels):
