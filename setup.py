@@ -18,7 +18,7 @@ BUILD = [
     "array-record>=0.5; sys_platform == 'linux'",
     "boto3>=1.36",
     "huggingface-hub>=0.34",
-    "jinja2>=3.1",
+    "jinja2>=3.1.6",  # Chat templates can escape the sandbox of earlier ones.
     "opencv-python-headless>=4.10",
     "pillow>=11.3",
     "protobuf>=6",

@@ -193,7 +193,8 @@ static const char *check(Task *t, const Py_buffer *b) {
     int64_t image_bytes = t->down.stored * t->in_row_bytes, images = b[IMAGES].len / image_bytes;
     int64_t count = t->queue.count = b[JOBS].len / 24, coefficients = out == 4 ? t->values : 0;
     if (!holds(b + IMAGES, images, image_bytes, in) || !holds(b + OUT, count, t->down.size * t->out_row_bytes, out) ||
-        !holds(b + JOBS, count, 24, 8) || !holds(b + SCALE, coefficients, 4, 4) || !holds(b + SHIFT, coefficients, 4, 4))
+        !holds(b + JOBS, count, 24, 8) || !holds(b + SCALE, coefficients, 4, 4) ||
+        !holds(b + SHIFT, coefficients, 4, 4))
         return "an array does not have the size that the shapes give";
     t->images = b[IMAGES].buf, t->out = b[OUT].buf, t->jobs = b[JOBS].buf;
     t->scale = b[SCALE].buf, t->shift = b[SHIFT].buf;

@@ -27,8 +27,8 @@ typedef struct {
 } Task;
 
 /* Sums differences from the first tap, as prebatch/ops/resample.py does, and stores value i of an output row. */
-INLINE void finish_value(const Task *t, const float *const *rows, const float *weight, int taps, size_t i, bool to_bytes,
-                         void *out) {
+INLINE void finish_value(const Task *t, const float *const *rows, const float *weight, int taps, size_t i,
+                         bool to_bytes, void *out) {
     float first = rows[0][i], value = first;
     for (int tap = 1; tap < taps; tap++) value += (rows[tap][i] - first) * weight[tap];
     if (to_bytes) {

@@ -198,7 +198,8 @@ static bool make_rows(const Settings *s, const Text *texts, size_t count, size_t
             ((float *)b[CODE_COUNTS].buf)[row] = projection_codes(s, words, seed, codes, &t);
         }
     }
-    free(t.text), free(t.other), free(t.edges), free(t.other_edges), free(t.chosen), free(t.units_before), free(t.units);
+    free(t.text), free(t.other), free(t.edges), free(t.other_edges);
+    free(t.chosen), free(t.units_before), free(t.units);
     return allocated;
 }
 
