@@ -100,7 +100,9 @@ def _decode_plane(xp: Any, blocks: Array, endpoint_type: type) -> Array:
     words = triples[..., :1] | triples[..., 1:2] << 8 | triples[..., 2:] << 16
     levels = (words >> _SHIFTS & _TOP).reshape(*leading, rows, columns, 16)
     values = low + _scaled((high - low) * levels, 4681)  # The nearest whole number to a seventh.
-    return xp.swapaxes(values.reshape(*leading, rows, columns, 4, 4), -3, -2).reshape(*leading, 4 * rows, 4 * columns)
+    values = xp.swapaxes(values.reshape(*leading, rows, columns, 4, 4), -3, -2)
+    # In two steps, because JAX's explicit sharding follows only one merging of axes at a time.
+    return values.reshape(*leading, rows, 4, 4 * columns).reshape(*leading, 4 * rows, 4 * columns)
 
 
 def _offsets(xp: Any, blue: Array, red: Array) -> tuple[Array, Array, Array]:

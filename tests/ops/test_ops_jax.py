@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import pytest
 
+from prebatch.format import blocks
 from tests.ops.test_ops import AUGMENT, TO_VIDEO, make, noise, photos
 
 STATISTICS = {"statistics": {"image": {"mean": [100, 120, 140], "std": [50, 60, 70]}}}
@@ -52,6 +53,10 @@ def check_sharded():
     batch = scenes()
     for kind in (jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit):
         sharding = jax.NamedSharding(jax.make_mesh((2,), ("data",), (kind,)), jax.P("data"))
+        for shape in [(9, 20, 3), (1, 1, 3)]:
+            frames = noise(4, blocks.frame_bytes(shape))
+            pixels = jax.jit(blocks.decode, static_argnums=1)(jax.device_put(frames, sharding), shape)
+            np.testing.assert_array_equal(pixels.addressable_shards[0].data, blocks.decode(frames[:2], shape))
         for spec, dialect, name in [
             ("inception_crop|resize(8)|flip_lr|-1_to_1|rotate", "s4l", "image"),
             (f"{TO_VIDEO}|random_crop(8, 8)|delete_small_masks", "isa", "video"),
@@ -67,5 +72,6 @@ def check_sharded():
 
 def test_sharded_batches_stay_sharded_without_communication():
     environment = os.environ | {"XLA_FLAGS": "--xla_force_host_platform_device_count=2"}
-    script = "from tests.ops.test_ops_jax import check_sharded; check_sharded()"
+    script = "from prebatch.format import blocks
+from tests.ops.test_ops_jax import check_sharded; check_sharded()"
     subprocess.run([sys.executable, "-c", script], env=environment, cwd=pathlib.Path(__file__).parents[2], check=True)
