@@ -17,6 +17,7 @@ NAME = "blocks"
 MAX_SIDE = 16_384
 _BLOCK_BYTES = 8
 _TOP = 7  # The highest level.
+_SIGN_BITS = np.array([128, 128, 0, 0, 0, 0, 0, 0], np.uint8)  # Of a block's endpoints.
 _SHIFTS = np.arange(0, 24, 3, dtype=np.int32)  # Of eight levels in three bytes.
 
 
@@ -48,7 +49,7 @@ def encode(image: np.ndarray) -> bytes:
     red, green, blue = channels
     differences = (128 * blue - 43 * red - 85 * green, 128 * red - 107 * green - 21 * blue)
     halves = [np.clip((_halve(_halve(plane).T).T + (1 << 13)) >> 14, -128, 127) for plane in differences]
-    chroma = [(_encode_plane(half + 128) ^ np.uint8([128, 128, 0, 0, 0, 0, 0, 0])) for half in halves]
+    chroma = [_encode_plane(half + 128) ^ _SIGN_BITS for half in halves]
     # Brightness is whatever brings the three channels closest, given the colour that the decoder will see.
     offsets = _offsets(np, *(_decode_plane(np, blocks, np.int8) for blocks in chroma))
     luma = np.clip((red + green + blue - sum(offsets) + 1) // 3, 0, 255)

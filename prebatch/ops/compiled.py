@@ -85,7 +85,7 @@ class Resampler:
         if finish and out.dtype == np.float32:
             coefficients = [np.full(size[1:], value, np.float32) for value in (finish.scale, finish.shift)]
         self.kernels.resample(
-            np.require(pixels, requirements="CA"),
+            np.require(pixels, requirements=["C", "A"]),
             out,
             jobs,
             _KINDS[pixels.dtype.char, out.dtype.char] if finish else _COPY,

@@ -74,6 +74,7 @@ def assert_as_in_numpy(result, spec, batch, settings):
         assert abs(result[name].astype(float) - values).max() <= most, (spec, settings)
 
 
+@pytest.mark.slow
 def test_random_ops_shapes_and_strides(kernels):
     compared = 0
     for seed in range(250):

@@ -72,6 +72,5 @@ def check_sharded():
 
 def test_sharded_batches_stay_sharded_without_communication():
     environment = os.environ | {"XLA_FLAGS": "--xla_force_host_platform_device_count=2"}
-    script = "from prebatch.format import blocks
-from tests.ops.test_ops_jax import check_sharded; check_sharded()"
+    script = "from tests.ops.test_ops_jax import check_sharded; check_sharded()"
     subprocess.run([sys.executable, "-c", script], env=environment, cwd=pathlib.Path(__file__).parents[2], check=True)
