@@ -97,12 +97,9 @@ AVX2 static void stream(uint8_t *to, const uint8_t *from, int64_t size, const ui
 
 INLINE void copy(uint8_t *to, const uint8_t *from, int64_t size, const uint8_t *next) {
 #if HAVE_AVX2
-    bool is_whole_lines = size >= 4 * LINE && ((uintptr_t)to | size) % LINE == 0;
-    if ((size >= STREAMED_ROW || is_whole_lines) && use_avx2) return stream(to, from, size, next);
+    if (size >= STREAMED_ROW && use_avx2) return stream(to, from, size, next);
 #endif
-    if (size == 4) memcpy(to, from, 4);
-    else if (size == 8) memcpy(to, from, 8);
-    else if (size) memcpy(to, from, size);
+    if (size) memcpy(to, from, size);
 }
 
 /* Checks each page that the row touches, and copies the row in the same pass over memory. */
@@ -133,10 +130,37 @@ static bool copy_checking(uint8_t *to, const uint8_t *from, int64_t size, const 
     return true;
 }
 
+/* Small rows of one size, end to end and already checked: the loop that a table or a text spends its time in. */
+INLINE void copy_small(const Spans *given, uint8_t *out, int64_t size) {
+    const Spans copied = *given, *spans = &copied; /* Stores to `out` cannot change a copy. */
+    int64_t ahead = size < 256 ? 2 * ROWS_AHEAD : ROWS_AHEAD / 2;
+    bool is_whole_lines = HAVE_AVX2 && size >= 4 * LINE && ((uintptr_t)out | size) % LINE == 0;
+    for (int64_t i = 0; i < spans->count; i++, out += size) {
+        const uint8_t *from = START(spans, i), *later = START(spans, i + ahead < spans->count ? i + ahead : i);
+        for (int64_t at = 0; at < size; at += LINE) __builtin_prefetch(later + at, 0, 2);
+        if (size > 8) __builtin_prefetch(later + size - 1, 0, 2);
+        if (is_whole_lines) {
+#if HAVE_AVX2
+            for (int64_t at = 0; at < size; at += 16)
+                _mm_stream_si128((__m128i *)(out + at), _mm_loadu_si128((const __m128i *)(from + at)));
+#endif
+        } else if (size >= 16 && size <= 32) {
+            memcpy(out, from, 16);
+            memcpy(out + size - 16, from + size - 16, 16);
+        } else {
+            memcpy(out, from, size);
+        }
+    }
+}
+
 /* Returns the first row that lies in a damaged page, or -1. */
-static int64_t copy_all(const Spans *spans, uint8_t *out, const int64_t *places) {
-    int64_t damaged = -1, count = spans->count;
-    for (int64_t i = 0; i < count && damaged < 0; i++) {
+static int64_t copy_all(const Spans *spans, uint8_t *out, const int64_t *places, bool has_pages) {
+    int64_t damaged = -1, count = spans->count, width = out && count && !places && !has_pages ? SIZE(spans, 0) : 0;
+    bool is_small = width && width < STREAMED_ROW;
+    if (width == 4) copy_small(spans, out, 4);
+    else if (width == 8) copy_small(spans, out, 8);
+    else if (is_small) copy_small(spans, out, width);
+    for (int64_t i = 0; !is_small && i < count && damaged < 0; i++) {
         int64_t size = SIZE(spans, i), later = i + (size < 256 ? 2 * ROWS_AHEAD : ROWS_AHEAD / 2);
         if (later < count && SIZE(spans, later) < STREAMED_ROW) {
             const uint8_t *row = START(spans, later), *end = row + SIZE(spans, later);
@@ -174,7 +198,7 @@ static PyObject *copy_spans(PyObject *self, PyObject *arguments) {
         } else {
             int64_t damaged;
             Py_BEGIN_ALLOW_THREADS
-            damaged = copy_all(&spans, out.buf, places.buf);
+            damaged = copy_all(&spans, out.buf, places.buf, pages != Py_None);
             Py_END_ALLOW_THREADS
             result = PyLong_FromLongLong(damaged);
         }

@@ -51,7 +51,8 @@ class Lookahead:
     def _is_due(self, part: Part, rows_left: int, epoch: int) -> bool:
         budget, (current, *ahead) = self._supply.ahead_bytes, self._told
         if ahead and (
-            sum(told.stored_bytes for told in ahead) + part.stored_bytes > budget
+            not (budget and len(part.blocks))  # A loop that reads no column has nothing to get ready.
+            or sum(told.stored_bytes for told in ahead) + part.stored_bytes > budget
             or sum(len(told.blocks) for told in ahead) >= _BLOCKS_AHEAD
         ):
             return False

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import pickle
 import tracemalloc
+import types
 
 import numpy as np
 import pyarrow as pa
@@ -18,6 +19,7 @@ from prebatch.format.versions import Draft
 from prebatch.reader import splits
 from prebatch.reader.batching import Request
 from prebatch.reader.gather import Form
+from prebatch.reader.lookahead import Lookahead, Part
 from prebatch.reader.memory import Pool
 from prebatch.storage.session import Traffic
 from prebatch.writer import groups
@@ -142,3 +144,13 @@ def test_memory_is_used_again_only_when_no_view_of_it_is_left():
     assert other.ctypes.data != address
     del held
     assert pool.take(100_000).ctypes.data == address
+
+
+@pytest.mark.parametrize("ahead_bytes", [0, 1 << 20])
+def test_a_loop_without_columns_looks_only_one_part_ahead(ahead_bytes):
+    part = Part(np.arange(4), np.zeros(4), None, np.arange(0), 0)
+    supply, parts = types.SimpleNamespace(ahead_bytes=ahead_bytes, expect=len), iter([part] * 100)
+    lookahead = Lookahead(supply, parts)
+    next(iter(lookahead))
+    lookahead.reach(4, 0)
+    assert len(list(parts)) == 97
