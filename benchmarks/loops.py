@@ -1,5 +1,7 @@
 """Compares loops by their CPU time for a row. It needs only the reader, so it also runs beside PyTorch."""
 
+import contextlib
+import io
 import itertools
 import math
 import pathlib
@@ -20,7 +22,8 @@ def written(folder: pathlib.Path, shape: tuple[int, ...], size: int) -> prebatch
     """A dataset of about `size` bytes of noise."""
     values = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
     count = max(min(size // math.prod(shape), 200_000), 1)
-    prebatch.write(({"values": values, "label": np.int32(number)} for number in range(count)), folder)
+    with contextlib.redirect_stderr(io.StringIO()):
+        prebatch.write(({"values": values, "label": np.int32(number)} for number in range(count)), folder)
     return prebatch.open(folder)
 
 

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from prebatch import native
 from prebatch.format.order import RUN, Lanes, derive, draw
 
 _DENOMINATOR = 1 << 40
@@ -74,30 +75,30 @@ class Ingredient(NamedTuple):
 
 def mixed_windows(
     ingredients: Sequence[Ingredient], lanes: Lanes, seed: int, start_step: int
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """This host's rows and their epochs from `start_step` on, for ever, in whole steps."""
+) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    """From `start_step` on, for ever, in whole steps: this host's rows, their epochs and their datasets' places."""
     window = lanes.window_steps * lanes.host_rows
-    size = window * -(-_LEAST_WINDOW_ROWS // window)
+    size = window * -(-2 * _LEAST_WINDOW_ROWS // window)
     streams = [
         _dealt(one, dataclasses.replace(lanes, stored_batch=one.stored_batch), seed, start_step) for one in ingredients
     ]
     held = [_Dealt(np.empty(0, np.int64), np.empty(0, np.int64), 0, 0)] * len(streams)
     for start in itertools.count(start_step * lanes.host_rows, size):
-        rows, epochs = np.empty(size, np.int64), np.empty(size, np.int32)
+        rows, tags = np.empty(size, np.int64), np.empty(size, np.int64)
         slots_done = (start + size) // lanes.host_rows * lanes.batch_size
         for at, (one, stream) in enumerate(zip(ingredients, streams, strict=True)):
             dealt, due = held[at], one.share.count(slots_done)
             if due == one.share.count(start_step * lanes.batch_size):
                 continue
             while True:
-                first, last = np.searchsorted(dealt.slots, (start, start + size))
+                first, last = dealt.slots.searchsorted((start, start + size)).tolist()
                 slots = dealt.slots[first:last] - start
-                rows[slots], epochs[slots] = dealt.rows[first:last], dealt.epoch
+                rows[slots], tags[slots] = dealt.rows[first:last], (dealt.epoch & 0x7FFFFFFF) << 32 | one.place
                 if dealt.reach >= due:
                     break
                 dealt = held[at] = next(stream)
-        for first in range(0, size, window):
-            yield rows[first : first + window], epochs[first : first + window]
+        epochs, places = (tags >> 32).astype(np.int32), tags.astype(np.int32)
+        yield from zip(*(values.reshape(-1, window) for values in (rows, epochs, places)), strict=True)
 
 
 class _Dealt(NamedTuple):
@@ -117,9 +118,9 @@ def _dealt(one: Ingredient, lanes: Lanes, seed: int, start_step: int) -> Iterato
     run = max(round(RUN * one.share.weight), 1)
     first_epoch, skip = divmod(one.share.count(start_step * lanes.batch_size), total)
     edges, (left, right) = lanes.host_lane_edges(), lanes.host_slice
-    narrow = np.min_scalar_type(len(edges))  # Narrow types sort by radix.
     # 0 is left of this host's lanes, and `len(edges)` right of them.
-    lane_of_column = np.searchsorted(edges, np.arange(lanes.batch_size), side="right").astype(narrow)
+    lane_of_column = np.searchsorted(edges, np.arange(lanes.batch_size), side="right").astype(np.int64)
+    forks, kernels = np.array(one.share.forks, np.int64), native.kernels()
 
     for epoch in itertools.count(first_epoch):
         batches = np.argsort(draw(derive(seed, one.place, epoch, _BATCHES), np.arange(len(one.batch_rows))))
@@ -129,21 +130,44 @@ def _dealt(one: Ingredient, lanes: Lanes, seed: int, start_step: int) -> Iterato
         key = derive(seed, one.place, epoch, _ROWS)
         for window in range(min(skip // span, windows - 1), windows):
             start, stop = window * span, (window + 1) * span if window < windows - 1 else total
-            slots = one.share.slots(np.arange(epoch * total + start, epoch * total + stop))
-            steps = slots // lanes.batch_size
-            columns = slots - steps * lanes.batch_size
-            lane = lane_of_column[columns]
-            counts = np.bincount(lane, minlength=len(edges) + 1)
-
-            places = np.arange(start + counts[0], stop - counts[-1])
-            owners = np.searchsorted(ends, places, side="right")
-            runs = owners // run + np.repeat(np.arange(len(edges) - 1), counts[1:-1])
-            runs = (runs - runs[:1]).astype(np.min_scalar_type(np.ptp(runs) if len(runs) else 0))
-            shuffled = np.argsort(draw(key, places))
-            shuffled = shuffled[np.argsort(runs[shuffled], kind="stable")]
-
-            rows = np.empty(len(slots), np.int64)
-            rows[np.argsort(lane, kind="stable")[counts[0] :][: len(places)]] = (places + shifts[owners])[shuffled]
-            own = (columns >= left) & (columns < right) if lanes.host_count > 1 else slice(None)
-            yield _Dealt((steps * lanes.host_rows + columns - left)[own], rows[own], epoch, epoch * total + stop)
+            number, size = epoch * total + start, stop - start
+            if kernels:
+                slots, rows = np.empty((2, size), np.int64)
+                where = number, start, run, len(edges) - 1, left, right
+                count = kernels.mix_deal(forks, ends, shifts, lane_of_column, key, *where, slots, rows)
+                slots, rows = slots[:count], rows[:count]
+            else:
+                slots = one.share.slots(np.arange(number, number + size))
+                slots, rows = _deal(slots, lanes, lane_of_column, ends, shifts, key, start, run)
+            yield _Dealt(slots, rows, epoch, number + size)
         skip = 0
+
+
+def _deal(
+    slots: np.ndarray,
+    lanes: Lanes,
+    lane_of_column: np.ndarray,
+    ends: np.ndarray,
+    shifts: np.ndarray,
+    key: int,
+    start: int,
+    run: int,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Deals the places from `start` to a window's slots. Returns this host's slots, and their rows."""
+    edges, (left, right) = len(lanes.host_lane_edges()), lanes.host_slice
+    steps = slots // lanes.batch_size
+    columns = slots - steps * lanes.batch_size
+    lane = lane_of_column.astype(np.min_scalar_type(edges))[columns]  # Narrow types sort by radix.
+    counts = np.bincount(lane, minlength=edges + 1)
+
+    places = np.arange(start + counts[0], start + len(slots) - counts[-1])
+    owners = np.searchsorted(ends, places, side="right")
+    runs = owners // run + np.repeat(np.arange(edges - 1), counts[1:-1])
+    runs = (runs - runs[:1]).astype(np.min_scalar_type(np.ptp(runs) if len(runs) else 0))
+    shuffled = np.argsort(draw(key, places))
+    shuffled = shuffled[np.argsort(runs[shuffled], kind="stable")]
+
+    rows = np.empty(len(slots), np.int64)
+    rows[np.argsort(lane, kind="stable")[counts[0] :][: len(places)]] = (places + shifts[owners])[shuffled]
+    own = (columns >= left) & (columns < right)
+    return (steps * lanes.host_rows + columns - left)[own], rows[own]

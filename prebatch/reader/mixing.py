@@ -1,7 +1,9 @@
 """Several datasets read as one, each with its share of the rows. See docs/mixing.md."""
 
+import collections
 import contextlib
 import dataclasses
+import itertools
 import json
 import math
 import numbers
@@ -150,18 +152,28 @@ class Mix(Source):
     def _train_batches(
         self, lanes: Lanes, seed: int, step: int, request: Request, traffic: Traffic
     ) -> Generator[Batch]:
-        places = np.array(list(self._used), np.int32)
-        first_rows = np.cumsum([0, *map(len, self._used.values())])[:-1]
+        first_rows = np.zeros(len(self.datasets), np.int64)  # The loop numbers rows through all the datasets.
+        first_rows[list(self._used)] = np.cumsum([0, *map(len, self._used.values())])[:-1]
         ingredients = [
-            mix_order.Ingredient(place, self._shares[place], one._reader.index.rows, one._stored_batch, first)
-            for (place, one), first in zip(self._used.items(), first_rows.tolist(), strict=True)
+            mix_order.Ingredient(
+                place, self._shares[place], one._reader.index.rows, one._stored_batch, int(first_rows[place])
+            )
+            for place, one in self._used.items()
         ]
-        windows = (Window(*parts) for parts in mix_order.mixed_windows(ingredients, lanes, seed, step))
+        told: collections.deque[Iterator[tuple[np.ndarray, np.ndarray]]] = collections.deque()
+
+        def windows() -> Iterator[Window]:
+            """Runs ahead of the batches, and leaves each step's `_source` and `_index` for them."""
+            for rows, epochs, places in mix_order.mixed_windows(ingredients, lanes, seed, step):
+                own = rows - first_rows.take(places)
+                told.append(zip(places.reshape(-1, *request.shape), own.reshape(-1, *request.shape), strict=False))
+                yield Window(rows, epochs)
+
+        origins = itertools.islice(itertools.chain.from_iterable(iter(told.popleft, None)), 0, None, request.stride)
         readers = [dataset._reader for dataset in self._used.values()]
-        with contextlib.closing(splits.batches(readers, windows, request, traffic)) as batches:
+        with contextlib.closing(splits.batches(readers, windows(), request, traffic)) as batches:
             for batch in batches:
-                owners = first_rows[1:].searchsorted(batch["_index"], "right")
-                batch["_index"], batch["_source"] = batch["_index"] - first_rows.take(owners), places.take(owners)
+                batch["_source"], batch["_index"] = next(origins)
                 yield batch
 
 

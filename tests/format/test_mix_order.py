@@ -1,12 +1,16 @@
 """The order of a weighted mix."""
 
 import itertools
+import os
 from fractions import Fraction
+from unittest import mock
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from prebatch import native
 from prebatch.format.mix_order import Ingredient, mixed_windows, shares_of
 from prebatch.format.order import Lanes
 
@@ -21,7 +25,7 @@ def steps_of(batch_rows, weights, lanes, count, seed=0, start=0):
         Ingredient(at, one, np.array(batch_rows[at]), lanes.stored_batch, at * APART) for at, one in shares.items()
     ]
     windows = itertools.islice(mixed_windows(parts, lanes, seed, start), -(-count // lanes.window_steps))
-    return [np.concatenate(arrays).reshape(-1, lanes.host_rows)[:count] for arrays in zip(*windows, strict=True)]
+    return [np.concatenate(arrays).reshape(-1, lanes.host_rows)[:count] for arrays in zip(*windows, strict=True)][:2]
 
 
 @given(WEIGHTS, st.integers(0, 10**13))
@@ -82,3 +86,31 @@ def test_a_far_step_and_a_tiny_weight_cost_nothing_extra():
 def test_the_order_never_changes():
     rows, _ = steps_of([[4, 4, 3], [4, 2]], [2, 1], Lanes(4, 4), 4, seed=7)
     assert rows.tolist() == [[8, 1000001, 9, 0], [1000004, 1, 6, 1000003], [10, 4, 1000002, 2], [7, 1000005, 3, 5]]
+
+
+@settings(max_examples=25)
+@given(WEIGHTS, st.sampled_from([(12, 2), (12, 5), (24, 4), (6, 16), (96, 1)]), st.integers(0, 10**11), st.data())
+def test_the_kernel_and_numpy_deal_alike(weights, sizes, start, data):
+    random, hosts = np.random.default_rng(start), data.draw(st.sampled_from([1, 2, 3]))
+    batch_rows = [[1, *random.integers(0, 40, random.integers(100, 2000))] for _ in weights]
+    arguments = batch_rows, weights, Lanes(*sizes, start % hosts, hosts), 200, -start, start
+    with mock.patch.dict(os.environ, PREBATCH_NATIVE="0"):
+        expected = steps_of(*arguments)
+    np.testing.assert_array_equal(steps_of(*arguments), expected)
+
+
+@pytest.mark.parametrize(
+    ("place", "value"),
+    [(0, [0, 2, 1]), (0, [1, 2]), (1, [3]), (3, [3, 1]), (3, [0, 1]), (5, -1), (6, 1), (7, 0), (8, 3), (10, 3)],
+)
+def test_the_kernel_refuses_what_is_out_of_bounds(place, value):
+    if not (kernels := native.kernels()):
+        pytest.skip("no compiled kernels")
+
+    def deal(*arguments):
+        return kernels.mix_deal(*(np.array(one) if isinstance(one, list) else one for one in arguments))
+
+    good = [[1, 2, 1], [4], [0], [1, 1], 0, 0, 0, 1, 1, 0, 2, [0] * 4, [0] * 4]
+    assert deal(*good) == 4
+    with pytest.raises(ValueError, match="out of bounds"):
+        deal(*good[:place], value, *good[place + 1 :])
