@@ -137,8 +137,8 @@ INLINE void copy_small(const Spans *given, uint8_t *out, int64_t size) {
     bool is_whole_lines = HAVE_AVX2 && size >= 4 * LINE && ((uintptr_t)out | size) % LINE == 0;
     for (int64_t i = 0; i < spans->count; i++, out += size) {
         const uint8_t *from = START(spans, i), *later = START(spans, i + ahead < spans->count ? i + ahead : i);
-        for (int64_t at = 0; at < size; at += LINE) __builtin_prefetch(later + at, 0, 2);
-        if (size > 8) __builtin_prefetch(later + size - 1, 0, 2);
+        for (int64_t at = 0; at < size; at += LINE) __builtin_prefetch(later + at);
+        if (size > 8) __builtin_prefetch(later + size - 1);
         if (is_whole_lines) {
 #if HAVE_AVX2
             for (int64_t at = 0; at < size; at += 16)

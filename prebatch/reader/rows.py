@@ -20,7 +20,7 @@ class Rows:
 
     @classmethod
     def of(cls, index: Index, numbers: np.ndarray) -> "Rows":
-        stored_batches, source, within = kernels.locate(index.first_row, np.ascontiguousarray(numbers, np.int64))
+        stored_batches, source, within = kernels.locate(index.first_row, np.require(numbers, np.int64, ["C", "A"]))
         if index.selection:
             counts = index.rows[stored_batches]
             within = index.selection.visible(stored_batches).take((np.cumsum(counts) - counts).take(source) + within)

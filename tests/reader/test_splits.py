@@ -154,3 +154,8 @@ def test_a_loop_without_columns_looks_only_one_part_ahead(ahead_bytes):
     next(iter(lookahead))
     lookahead.reach(4, 0)
     assert len(list(parts)) == 97
+
+
+def test_row_numbers_may_be_a_field_of_a_packed_array(tmp_path):
+    wanted = np.array([(0, 5)], [("flag", "u1"), ("row", "<i8")])["row"]
+    assert reader(write_dataset(tmp_path, {"train": numbered(9)})).take(wanted, ["label"])["label"].tolist() == [5]
