@@ -71,7 +71,7 @@ class Filtered(Exception):
 class Tokenised(NamedTuple):
     """Has a row for each one given, in order."""
 
-    table: pa.Table  # `key`, `tokens` and any other list with a value for each token.
+    table: pa.Table  # `key`, and the tokens in a form of the packer's own.
     lengths: np.ndarray  # In tokens, also of those that are filtered.
     filtered: dict[int, str]  # Reasons, by row.
     bad: dict[int, str]
@@ -89,6 +89,9 @@ class Packer(Protocol):
 
     def tokenised(self, rows: pa.RecordBatch) -> Tokenised:
         """Takes the examples that filters and `preprocess` have left."""
+
+    def lengths(self, documents: pa.RecordBatch) -> np.ndarray:
+        """In tokens, of rows from `tokenised`."""
 
     def packed(self, documents: pa.RecordBatch) -> Iterator[pa.Table]:
         """Rows without keys, with `segment_ids` and `document_offsets`, some megabytes at a time."""

@@ -71,7 +71,7 @@ class Pack:
         fetched = cuts.rows_of(staging, span.pointers(staging), arrow_schema(span.cut.staged), size)
         groups = (batch.slice(start, size) for batch, _ in fetched for start in range(0, len(batch), size))
         for number, documents in enumerate(groups):
-            lengths, done = documents["tokens"].value_lengths().to_numpy(), 0
+            lengths, done = self._packer.lengths(documents), 0
             for power, count in enumerate(np.bincount(np.frexp(lengths)[1] - 1).tolist()):
                 tally.counts[name, "lengths", power] += count
             for table in self._packer.packed(documents):

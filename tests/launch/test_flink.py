@@ -11,7 +11,7 @@ import prebatch
 from beam_jobs import build as building
 from prebatch import storage
 from runner_configs import flink_server
-from tests import photos, stores
+from tests import photos, stores, tokenizing
 from tests.builds import build, stored_bytes
 from tests.photos import SMALL, WNIDS
 
@@ -102,6 +102,19 @@ def test_text_with_a_vocabulary_and_every_file_on_the_store(tmp_path, bucket, on
         f"{output}/{path}" for path in [*flink.files, "manifest.json"]
     }
     prebatch.open(output).verify()
+
+
+def test_documents_are_deduplicated_and_packed_alike(tmp_path, on_flink):
+    texts = [*tokenizing.sentences(3000, 8), *tokenizing.sentences(20, 300)]
+    for part, name in enumerate(["train-0", "train-1", "train-2", "test"]):
+        tokenizing.write_jsonl(tmp_path / f"raw/{name}.jsonl", [{"text": text} for text in texts[part::4]])
+    keys = {"tokenizer": tokenizing.write_tokenizer(tmp_path / "tokenizer"), "sequence_length": 64, "dedupe": "text"}
+
+    local = build("documents", tmp_path / "raw", tmp_path / "local", **keys)
+
+    assert on_flink("documents", tmp_path / "raw", tmp_path / "flink", **keys) == local
+    assert local.splits["train"].filtered["duplicate"] and local.warnings
+    assert stored_bytes(tmp_path / "flink") == stored_bytes(tmp_path / "local")
 
 
 def test_a_worker_s_error_reaches_the_user(tmp_path, on_flink):

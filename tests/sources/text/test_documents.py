@@ -1,7 +1,9 @@
 import csv
 import gzip
 import json
+import pathlib
 import re
+import runpy
 
 import numpy as np
 import pyarrow as pa
@@ -114,12 +116,13 @@ def test_a_folder_of_text_files(tmp_path):
     raw = photos.write(tmp_path / "raw", files)
     tokenizer = tokenizing.write_tokenizer(raw)
 
-    manifest = build("documents", raw, tmp_path / "out", tokenizer=tokenizer, max_bad=1)
+    manifest = build("documents", raw, raw / "out", tokenizer=tokenizer, max_bad=1)
 
+    assert build("documents", raw, raw / "out", tokenizer=tokenizer, max_bad=1) == manifest
     texts = {"train/a test.txt": "the cat\nsat\n", "train/deep/b.md": "café\ndog", "train/c.txt.gz": "a tree"}
-    assert unpacked(tmp_path / "out") == {key: own_ids(text) for key, text in texts.items()}
+    assert unpacked(raw / "out") == {key: own_ids(text) for key, text in texts.items()}
     assert (manifest.splits["train"].filtered, manifest.splits["train"].quarantined) == ({"empty": 1}, 1)
-    assert unpacked(tmp_path / "out", "validation") == {"valid/d.txt": own_ids("x^ on\n\nmat")}
+    assert unpacked(raw / "out", "validation") == {"valid/d.txt": own_ids("x^ on\n\nmat")}
 
     build("documents", raw / "valid", tmp_path / "lines", tokenizer=tokenizer, document_per="line")
     assert unpacked(tmp_path / "lines") == {"d.txt:0": own_ids("x^ on"), "d.txt:2": own_ids("mat")}
@@ -129,9 +132,13 @@ def test_another_tokenizer_is_another_build(tmp_path, tokenizer):
     input = write_jsonl(tmp_path / "a.jsonl", [{"text": "the cat"}])
     manifest = build("documents", input, tmp_path / "out", tokenizer=tokenizer)
     assert (tmp_path / "out" / manifest.artifacts["tokenizer"]).read_text() == tokenizing.trained()
+    settings = {"source": "documents", "tokenizer": tokenizer}
+    (unit,) = registry.resolve(settings)[1].plan(str(input)).units
     changed = json.loads(tokenizing.trained())
     changed["model"]["merges"] = []
     (tmp_path / "tokenizer/tokenizer.json").write_text(json.dumps(changed))
+    with pytest.raises(InputError, match="than the build began with"):
+        registry.resolve(settings)[1].read(unit)
     with pytest.raises(UsageError, match="built from another input or recipe"):
         build("documents", input, tmp_path / "out", tokenizer=tokenizer)
 
@@ -177,3 +184,18 @@ def test_goemotions_with_gpt2(tmp_path, shared_data):
         assert unpacked(tmp_path, split) == {key: own_ids(text, gpt2) for text, _, key in rows}
         assert manifest.splits[split].packing["fill"] > 0.99
     assert prebatch.open(tmp_path).spec["tokens"].dtype == np.dtype("uint16").name
+
+
+@pytest.mark.slow
+def test_the_example_learns_the_next_token(tmp_path, tokenizer):
+    cycle = tokenizing.WORDS[:10] * 3
+    rows = [{"text": " ".join(cycle[n % 10 :][: 3 + n % 13])} for n in range(300)]
+    build(
+        "documents", write_jsonl(tmp_path / "a.jsonl", rows), tmp_path / "out", tokenizer=tokenizer, sequence_length=32
+    )
+    example = runpy.run_path(str(pathlib.Path(__file__).parents[3] / "examples/train_lm.py"))
+
+    losses = example["train"](str(tmp_path / "out"), 80, 8)
+
+    assert losses[0] == pytest.approx(np.log(tokenizing.library().get_vocab_size()), abs=0.5)
+    assert np.mean(losses[-10:]) < 1

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal
 
 import pydantic
-import xxhash
 
 from beam_jobs.inputs import setting_aside
 from beam_jobs.recipe.keys import validated
@@ -72,12 +71,14 @@ class Documents(ColumnSource):
         self._check(packer, is_chat)
         described = {
             "tokenizer": self.tokenizer,
-            "tokenizer_checksum": xxhash.xxh3_128_hexdigest(self._files().tokenizer),
+            "tokenizer_checksum": self._files().checksum,
             "vocabulary_size": packer.tokenizer.size,
             "bos_id": packer.bos,
             "eos_id": packer.eos,
         }
-        return dataclasses.replace(plan, files=[*plan.files, *own], attributes={"documents": described})
+        checksum = self._files().checksum
+        units = [Unit({**unit.where, "tokenizer": checksum}, unit.size) for unit in plan.units]
+        return dataclasses.replace(plan, units=units, files=[*plan.files, *own], attributes={"documents": described})
 
     def choices(self, survey: Survey) -> dict[str, ColumnChoice]:
         """`columns` adds others, for filters to see."""
@@ -91,7 +92,8 @@ class Documents(ColumnSource):
         else:
             raise InputError(
                 f"{survey.tables[0].file} has no column `text` or `messages`, but {', '.join(survey.columns)[:300]}. "
-                "Set `text_column` or `messages_column`, or `header` if it has no header row."
+                "Set `text_column` or `messages_column`; `header` if it has no header row; or `document_per: file` "
+                "to read the input as text files."
             )
         others = {name: how for name, how in (self.columns or {}).items() if name not in ("text", "messages")}
         if self.dedupe and self.dedupe not in (*found, *others, "key"):
@@ -102,6 +104,11 @@ class Documents(ColumnSource):
         return [*super().likely(), self.text_column or "text", self.messages_column or "messages"]
 
     def read(self, unit: Unit) -> Iterator[Record | Rows]:
+        if unit.where["tokenizer"] != self._files().checksum:
+            raise InputError(
+                f"A worker has other files of {self.tokenizer} than the build began with: one was changed, or could "
+                "not be downloaded. Run the same command again."
+            )
         return super().read(unit) if "columns" in unit.where else self._text_files().read(unit)
 
     def packer(self) -> TokenRows:

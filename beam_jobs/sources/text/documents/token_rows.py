@@ -1,4 +1,4 @@
-"""From texts or conversations to lists of tokens, and from those to rows of one length."""
+"""From texts or conversations to their tokens, and from those to rows of one length."""
 
 import dataclasses
 import json
@@ -36,7 +36,7 @@ class TokenRows:
             return self._conversations(rows, self.template)
         assert self.eos is not None
         tokens, lengths = self.tokenizer.documents(rows["text"].to_pylist(), self.bos, self.eos)
-        table = pa.table({"key": rows["key"], "tokens": _lists(tokens, lengths)})
+        table = pa.table({"key": rows["key"], "tokens": _as_bytes(tokens, lengths)})
         return Tokenised(table, lengths, dict.fromkeys(np.flatnonzero(lengths == 0).tolist(), EMPTY), {})
 
     def _conversations(self, rows: pa.RecordBatch, template: Template) -> Tokenised:
@@ -56,18 +56,26 @@ class TokenRows:
             except BadRecordError as error:
                 bad[row] = str(error)
         kept = np.array([len(one) for one in tokens])
-        columns = {"tokens": np.concatenate(tokens), "loss_mask": np.concatenate(masks).view(np.uint8)}
-        table = pa.table({"key": rows["key"], **{name: _lists(flat, kept) for name, flat in columns.items()}})
+        columns = {"tokens": np.concatenate(tokens), "loss_mask": np.concatenate(masks)}
+        table = pa.table({"key": rows["key"], **{name: _as_bytes(flat, kept) for name, flat in columns.items()}})
         return Tokenised(table, lengths, filtered, bad)
 
+    def lengths(self, documents: pa.RecordBatch) -> np.ndarray:
+        return pc.binary_length(documents["tokens"]).to_numpy().astype(np.int64) // self.tokenizer.dtype.itemsize
+
     def packed(self, documents: pa.RecordBatch) -> Iterator[pa.Table]:
-        width, lengths = self.sequence_length, documents["tokens"].value_lengths().to_numpy().astype(np.int64)
+        width, lengths = self.sequence_length, self.lengths(documents)
         edges, order, rows = packing.METHODS[self.method](lengths, width)
         ends, sizes = np.cumsum(lengths), np.diff(edges)
         owners = np.searchsorted(ends, edges[:-1], "right")
         offsets = (edges[:-1] - (ends - lengths)[owners]).astype(np.int32)
         keys = _escaped(documents["key"])
-        segments = {name: _lists(documents[name].flatten(), sizes) for name in documents.schema.names if name != "key"}
+        types = {
+            name: kind
+            for name, kind in (("tokens", self.tokenizer.dtype), ("loss_mask", np.dtype(bool)))
+            if name in documents.schema.names
+        }
+        segments = {name: _as_bytes(_from_bytes(documents[name], kind), sizes) for name, kind in types.items()}
         step = max(_BATCH_TOKENS // width, 1)
         for first in range(0, len(rows) - 1, step):
             bounds = rows[first : first + step + 1]
@@ -76,10 +84,9 @@ class TokenRows:
             numbers = (np.arange(1, len(chosen) + 1) - np.repeat(starts[:-1], counts)).astype(np.min_scalar_type(width))
             ids = np.repeat(np.insert(numbers, starts[1:], 0), np.insert(sizes[chosen], starts[1:], gaps))
             columns, is_token = {"segment_ids": ids}, ids > 0
-            for name, lists in segments.items():
-                values = lists.take(chosen).flatten().to_numpy()
-                columns[name] = np.zeros(len(ids), bool if name == "loss_mask" else values.dtype)
-                columns[name][is_token] = values
+            for name, kind in types.items():
+                columns[name] = np.zeros(len(ids), kind)
+                columns[name][is_token] = _from_bytes(segments[name].take(chosen), kind)
             joined = pc.binary_join(_lists(keys.take(owners[chosen]), counts), '","')
             yield pa.table(
                 {
@@ -92,6 +99,18 @@ class TokenRows:
 
 def _lists(values: pa.Array | np.ndarray, counts: np.ndarray) -> pa.Array:
     return pa.ListArray.from_arrays(pa.array(np.append(0, np.cumsum(counts)), pa.int32()), values)
+
+
+def _as_bytes(values: np.ndarray, counts: np.ndarray) -> pa.Array:
+    """Documents are shuffled in this form: Arrow copies bytes in one go, and a list item by item."""
+    offsets = pa.array(np.append(0, np.cumsum(counts)) * values.itemsize, pa.int32())
+    return pa.Array.from_buffers(pa.binary(), len(counts), [None, offsets.buffers()[1], pa.py_buffer(values)])
+
+
+def _from_bytes(values: pa.Array, kind: np.dtype) -> np.ndarray:
+    _, offsets, data = values.buffers()
+    start, stop = np.frombuffer(offsets, np.int32)[[values.offset, values.offset + len(values)]]
+    return np.frombuffer(data[start:stop], kind)
 
 
 def _tensors(flat: np.ndarray, width: int) -> pa.Array:

@@ -7,6 +7,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+import xxhash
+
 from beam_jobs.recipe.settings import HUB, FoundFile
 from prebatch import storage
 from prebatch.errors import InputError
@@ -23,6 +25,7 @@ class TokenizerFiles:
     tokenizer: bytes
     config: dict[str, Any]
     template: str | None
+    checksum: str  # Of them all.
     watched: list[FileInfo]  # None of the Hub's, whose commit never changes.
 
     def token(self, name: str) -> str | None:
@@ -65,8 +68,9 @@ def read(location: str) -> TokenizerFiles:
         config = dict(json.loads(texts.get(CONFIG, "{}")))
     except (ValueError, TypeError, RecursionError) as error:
         raise InputError(f"{files[CONFIG].url} is not a JSON object: {error}.") from None
+    checksum = xxhash.xxh3_128_hexdigest("\0".join(texts.values()).encode())
     watched = [] if location.startswith(HUB) else list(files.values())
-    return TokenizerFiles(texts[TOKENIZER].encode(), config, texts.get(TEMPLATE), watched)
+    return TokenizerFiles(texts[TOKENIZER].encode(), config, texts.get(TEMPLATE), checksum, watched)
 
 
 def read_text(file: FileInfo) -> str:
