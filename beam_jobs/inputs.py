@@ -61,7 +61,7 @@ def find_files(
 @contextlib.contextmanager
 def setting_aside(urls: Iterable[str]) -> Iterator[None]:
     """Keeps files and folders that may lie inside the input, such as the build's own output, out of listings."""
-    token = _set_aside.set(tuple(urls))
+    token = _set_aside.set((*_set_aside.get(), *urls))
     try:
         yield
     finally:
