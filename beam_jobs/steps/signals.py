@@ -69,12 +69,16 @@ class Channel:
                 raise Stopped
 
     def stop(self, reason: str | None = None) -> None:
-        with storage.patient(0):
-            with contextlib.suppress(OSError, PrebatchError):
-                if reason and storage.stat(storage.join(self.folder, GO)):
-                    storage.create(storage.join(self.folder, "failure"), reason.encode(errors="replace"))
-            with contextlib.suppress(OSError, PrebatchError):
-                storage.remove(storage.join(self.folder, GO))
+        if reason:
+            self.blame(reason)
+        with storage.patient(0), contextlib.suppress(OSError, PrebatchError):
+            storage.remove(storage.join(self.folder, GO))
+
+    def blame(self, reason: str) -> None:
+        """Says why the job failed, if it does. What goes wrong once it has been stopped is no cause."""
+        with storage.patient(0), contextlib.suppress(OSError, PrebatchError):
+            if storage.stat(storage.join(self.folder, GO)):
+                storage.write(storage.join(self.folder, "failure"), reason.encode(errors="replace"))
 
     def failure(self) -> str | None:
         with storage.patient(0), contextlib.suppress(OSError, PrebatchError):
@@ -101,6 +105,8 @@ class Channel:
         except Exception as error:
             if not self.retries or (isinstance(error, PrebatchError) and not isinstance(error, OSError)):
                 self.stop(describe(error))
+            else:
+                self.blame(describe(error))
             raise
 
 

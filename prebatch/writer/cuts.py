@@ -122,7 +122,7 @@ def rows_of(
     """Like `pieces.fetch`, a window at a time: a small one where that costs neither requests nor half-used blocks."""
     window = _REMOTE_WINDOW_BYTES
     if staging.is_local:
-        shared = 4 * len(np.unique(wanted["file"])) * int(wanted["length"].mean()) if wanted["row"].any() else 0
+        shared = 4 * len(pa.array(wanted["file"]).unique()) * int(wanted["length"].mean()) if wanted["row"].any() else 0
         window = min(max(_LOCAL_WINDOW_BYTES, shared), window)
     rows = max(window // (max(int(wanted["size"].mean()), 1) * multiple), 1) * multiple
     for start in range(0, len(wanted), rows):

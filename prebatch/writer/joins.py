@@ -132,7 +132,7 @@ class Join:
         made = self.rules.apply(bucket, share.facts)
         with self.staging.writing() as file:
             written = {
-                stream: [runs.write(file, _ordered(new), share.low, share.high)]
+                stream: [runs.write(file, pointers.in_order(new), share.low, share.high)]
                 for stream, new in made.items()
                 if len(new)
             }
@@ -140,7 +140,3 @@ class Join:
 
     def finish(self, staged: Staged, joined: Iterable[Staged]) -> Staged:
         return staged.without(filter(self.rules.reads, staged.runs)).plus(joined)
-
-
-def _ordered(entries: np.ndarray) -> np.ndarray:
-    return entries if (entries["hash"][1:] > entries["hash"][:-1]).all() else pointers.in_order(entries)

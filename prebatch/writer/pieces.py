@@ -4,10 +4,12 @@ import collections
 import contextlib
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future
 
 import numpy as np
 import pyarrow as pa
 
+from prebatch import threads
 from prebatch.errors import InputError
 from prebatch.format.columns import STRING, Column, arrow_schema, spec_of
 from prebatch.writer import pointers, runs
@@ -24,6 +26,7 @@ KEYS = arrow_schema({"key": Column(STRING)})
 
 _STEP_BYTES = 8 << 20  # Rows are moved this many bytes at a time.
 _BYTES_A_COLUMN = 1 << 10  # In a block, so that Arrow's description of each column stays a small share.
+_OFFSET_BITS = 40
 _GAP_BYTES = 256 << 10  # Reading over a gap this small is cheaper than another request.
 
 
@@ -102,16 +105,27 @@ class PieceWriter(contextlib.ExitStack):
         return self.staged
 
 
-def staged(staging: Staging, batches: Iterable[tuple[str, pa.RecordBatch]], seed: int) -> Iterator[Staged]:
-    """Writes rows, each batch with the name of its split, as pieces."""
-    remaining = iter(batches)
-    for first in remaining:
-        with PieceWriter(staging) as writer:
-            for split, rows in itertools.chain([first], remaining):
-                writer.add_rows(Stream(ROWS, split), rows, pointers.of_rows(rows, seed))
-                if writer.is_full:
-                    break
-            yield writer.finish()
+def staged(staging: Staging, batches: Iterable[tuple[str, pa.RecordBatch]], seed: int) -> list[Staged]:
+    """Writes rows, each batch with the name of its split, as pieces. One is sorted while the next fills."""
+
+    def finish(writer: PieceWriter) -> Staged:
+        with writer:
+            return writer.finish()
+
+    remaining, finished = iter(batches), list[Future[Staged]]()
+    with threads.Workers(1) as sorter:
+        for first in remaining:
+            with contextlib.ExitStack() as unless_handed_on:
+                writer = unless_handed_on.enter_context(PieceWriter(staging))
+                for split, rows in itertools.chain([first], remaining):
+                    writer.add_rows(Stream(ROWS, split), rows, pointers.of_rows(rows, seed))
+                    if writer.is_full:
+                        break
+                for earlier in finished[-1:]:
+                    earlier.result()
+                finished.append(sorter.submit(finish, writer))
+                unless_handed_on.pop_all()
+        return [piece.result() for piece in finished]
 
 
 def duplicate_key(key: str, split: str) -> InputError:
@@ -135,9 +149,15 @@ def fetch(
     staging: Staging, wanted: np.ndarray, schema: pa.Schema, multiple: int = 1
 ) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
     """The pointers' rows, some megabytes and a `multiple` of rows at a time. All their blocks are held meanwhile."""
-    _, files = np.unique(wanted["file"], return_inverse=True)
-    _, firsts, owners = np.unique(files.astype(np.uint64) << np.uint64(40) | wanted["offset"], True, True)
-    file, offset, length = (wanted[field][firsts].astype(np.int64) for field in ("file", "offset", "length"))
+    files, file_numbers = _distinct(wanted["file"].astype(np.int64))
+    blocks, owners = _distinct(file_numbers.astype(np.int64) << _OFFSET_BITS | wanted["offset"].astype(np.int64))
+    order = np.argsort(blocks)
+    owners, length = np.argsort(order)[owners], np.empty(len(blocks), np.int64)
+    file, offset, length[owners] = (
+        files[blocks[order] >> _OFFSET_BITS],
+        blocks[order] % (1 << _OFFSET_BITS),
+        wanted["length"],
+    )
     apart = np.flatnonzero((np.diff(file) != 0) | (np.diff(offset) - length[:-1] > _GAP_BYTES)) + 1
     places = list(zip(offset.tolist(), length.tolist(), strict=True))
 
@@ -147,9 +167,9 @@ def fetch(
     spans = itertools.pairwise([0, *apart.tolist(), len(places)])
     messages = list(itertools.chain.from_iterable(staging.each(read, spans)))
     for step in _steps(wanted, multiple):
-        used, numbers = np.unique(owners[step], return_inverse=True)
-        blocks = [pa.ipc.read_record_batch(messages[block], schema) for block in used.tolist()]
-        yield _picked(blocks, numbers, wanted["row"][step]), wanted[step]
+        used, numbers = _distinct(owners[step])
+        batches = [pa.ipc.read_record_batch(messages[block], schema) for block in used.tolist()]
+        yield _picked(batches, numbers, wanted["row"][step]), wanted[step]
 
 
 def keys_of(staging: Staging, wanted: np.ndarray, schema: pa.Schema) -> list[str]:
@@ -165,7 +185,7 @@ def _merged(waiting: list[tuple[pa.RecordBatch, np.ndarray]]) -> Iterator[tuple[
     found, owners = found.take(order), np.repeat(np.arange(len(counts)), counts)[order]
     within = order - (np.cumsum(counts) - counts)[owners]
     for step in _steps(found, 1):
-        used, numbers = np.unique(owners[step], return_inverse=True)
+        used, numbers = _distinct(owners[step])
         yield _picked([waiting[batch][0] for batch in used.tolist()], numbers, within[step]), found[step]
 
 
@@ -183,6 +203,12 @@ def _picked(batches: list[pa.RecordBatch], owners: np.ndarray, rows: np.ndarray)
     if (sizes == 1).all():  # Large rows: one copy instead of two.
         return pa.concat_batches([parts[owner] for owner in owners.tolist()])
     return pa.concat_batches(parts).take((np.cumsum(sizes) - stops)[owners] + rows)
+
+
+def _distinct(numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct values, and each number's place among them. Hashing beats the sort of `np.unique`."""
+    encoded = pa.array(numbers).dictionary_encode()
+    return encoded.dictionary.to_numpy(), encoded.indices.to_numpy().astype(np.intp)
 
 
 def _steps(found: np.ndarray, multiple: int) -> list[slice]:

@@ -55,6 +55,8 @@ def of_rows(batch: pa.RecordBatch, seed: int, kind: np.dtype = POINTER) -> np.nd
 
 def joined(arrays: Sequence[np.ndarray]) -> np.ndarray:
     """`np.concatenate`, which would copy field by field."""
+    if len(arrays) == 1:
+        return arrays[0]
     return np.concatenate([np.ascontiguousarray(array).view(np.uint8) for array in arrays]).view(arrays[0].dtype)
 
 
@@ -67,7 +69,8 @@ def shuffle_order(entries: np.ndarray) -> np.ndarray:
 
 
 def in_order(entries: np.ndarray) -> np.ndarray:
-    return entries.take(shuffle_order(entries))
+    """The same array, if it is in order."""
+    return entries if (entries["hash"][1:] > entries["hash"][:-1]).all() else entries.take(shuffle_order(entries))
 
 
 def repeats(ordered: np.ndarray) -> np.ndarray:

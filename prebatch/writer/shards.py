@@ -1,32 +1,32 @@
-"""Writes a shard: an Arrow IPC file with one record batch per stored batch."""
+"""Writes a shard: an Arrow IPC file with one record batch per stored batch.
 
+Arrow makes every message and the footer. They are put together here, since its own file writer does not say where a
+record batch or its buffers lie, and the index needs both.
+"""
+
+import struct
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import xxhash
 
 from prebatch import storage
-from prebatch.errors import UsageError
 from prebatch.format import index, pages
 from prebatch.format.columns import Spec, arrow_schema
 from prebatch.format.manifest import StoredFile
+from prebatch.writer.cuts import check_stored_batch
 
-
-class _Collector:
-    """A sink that hands back what Arrow wrote, since Arrow does not say where it puts a record batch."""
-
-    closed = False
-
-    def __init__(self) -> None:
-        self._pieces: list[bytes] = []
-
-    def write(self, data: bytes) -> None:
-        self._pieces.append(data)
-
-    def take(self) -> bytes:
-        pieces, self._pieces = self._pieces, []
-        return b"".join(pieces)
+_MAGIC = b"ARROW1\0\0"
+_END_OF_MESSAGES = b"\xff\xff\xff\xff\0\0\0\0"
+_PREFIX_BYTES = 8  # A marker and the length of the metadata come before each message.
+_TRAILER_BYTES = 10  # The footer's length and the magic come after it.
+_BLOCK = np.dtype([("offset", "<i8"), ("metadata", "<i8"), ("body", "<i8")])
+# Places of fields in Arrow's Message.fbs and File.fbs.
+_MESSAGE_HEADER, _BATCH_BUFFERS, _FOOTER_BATCHES = 2, 2, 3
+_INT32, _UINT16 = struct.Struct("<i"), struct.Struct("<H")
+_CHUNK_BYTES = 1 << 20
 
 
 def write_shard(url: str, spec: Spec, batches: Iterable[pa.RecordBatch]) -> tuple[StoredFile, np.ndarray]:
@@ -35,38 +35,76 @@ def write_shard(url: str, spec: Spec, batches: Iterable[pa.RecordBatch]) -> tupl
     Batches must not be slices: Arrow would write their neighbours' bytes as padding, and shards would differ
     from one run to the next.
     """
-    schema, sink, digest = arrow_schema(spec), _Collector(), xxhash.xxh3_64()
-    entries, size, page_table = [], 0, pages.Table()
+    schema, digest, page_table = arrow_schema(spec), xxhash.xxh3_64(), pages.Table()
+    count, wanted = _buffer_places(spec)
+    waiting: list[Any] = [_MAGIC + schema.serialize().to_pybytes()]
+    heads, buffers, size, written = [], bytearray(), len(waiting[0]), 0
     with storage.writing(url, durable=True) as file:
 
-        def flush() -> bytes:
-            data = sink.take()
-            file.write(data)
-            digest.update(data)
-            page_table.update(data)
-            return data
+        def flush() -> None:
+            for data in waiting if size - written > 2 * _CHUNK_BYTES else [b"".join(waiting)]:
+                file.write(data)
+                digest.update(data)
+                page_table.update(data)
+            waiting.clear()
 
-        with pa.ipc.new_file(sink, schema) as writer:
-            for batch in batches:
-                length = pa.ipc.get_record_batch_size(batch)
-                if length > index.MAX_STORED_BATCH_BYTES:
-                    raise UsageError(f"A stored batch of {len(batch)} rows is over 2 GB. Lower stored_batch.")
-                writer.write_batch(batch)
-                data = flush()
-                size += len(data)
-                message = pa.py_buffer(data)[len(data) - length :]  # The first comes after the file's header.
-                buffers = _buffer_offsets(message, spec, schema)
-                entries.append((size - length, xxhash.xxh3_64_intdigest(message), 0, length, len(batch), buffers))
-        size += len(flush())
-    stored = StoredFile(size, digest.hexdigest(), page_table.write(url, len(entries)))
-    return stored, np.array(entries, index.entry_type(spec))
+        for batch in batches:
+            if batch.schema != schema:
+                raise ValueError(f"A stored batch has the columns {batch.schema}, not {schema}.")
+            message = memoryview(batch.serialize()).cast("B")
+            check_stored_batch(len(batch), len(message))
+            metadata = _PREFIX_BYTES + _INT32.unpack_from(message, 4)[0]
+            header = _field(message, _follow(message, _PREFIX_BYTES), _MESSAGE_HEADER)
+            first = _field(message, header, _BATCH_BUFFERS) + _INT32.size
+            buffers += message[first : first + 16 * count]
+            heads.append((size, xxhash.xxh3_64_intdigest(message), len(message), len(batch), metadata))
+            waiting.append(message)
+            size += len(message)
+            if size - written >= _CHUNK_BYTES:
+                flush()
+                written = size
+
+        entries, blocks = np.zeros(len(heads), index.entry_type(spec)), np.zeros(len(heads), _BLOCK)
+        columns = np.array(heads, np.uint64).reshape(-1, 5).T
+        entries["offset"], entries["checksum"], entries["length"], entries["rows"], blocks["metadata"] = columns
+        blocks["offset"], blocks["body"] = entries["offset"], entries["length"] - blocks["metadata"]
+        starts, lengths = np.frombuffer(buffers, "<i8").reshape(len(heads), count, 2)[:, wanted].transpose(2, 0, 1)
+        entries["buffers"] = np.where(lengths > 0, starts + blocks["metadata"][:, None], 0)
+        waiting.append(_END_OF_MESSAGES + _footer(schema, blocks))
+        size += len(waiting[-1])
+        flush()
+    return StoredFile(size, digest.hexdigest(), page_table.write(url, len(entries))), entries
 
 
-def _buffer_offsets(message: pa.Buffer, spec: Spec, schema: pa.Schema) -> list[int]:
-    batch = pa.ipc.read_record_batch(message, schema)
-    offsets = []
-    for name, column in spec.items():
-        buffers = batch[name].buffers()
-        for buffer in [buffers[-1]] if column.is_fixed_width else [buffers[1], buffers[-1]]:
-            offsets.append(buffer.address - message.address if buffer is not None and buffer.size else 0)
-    return offsets
+def _buffer_places(spec: Spec) -> tuple[int, list[int]]:
+    """How many buffers a message lists, and which of them the index points at."""
+    count, wanted = 0, []
+    for column in spec.values():
+        own = len(pa.nulls(0, column.arrow_type()).buffers())
+        wanted += [count + own - 1] if column.is_fixed_width else [count + 1, count + own - 1]
+        count += own
+    return count, wanted
+
+
+def _footer(schema: pa.Schema, blocks: np.ndarray) -> bytes:
+    """That of a file with as many empty record batches, with our places written over theirs."""
+    sink, empty = pa.BufferOutputStream(), pa.record_batch([pa.nulls(0, kind) for kind in schema.types], schema)
+    with pa.ipc.new_file(sink, schema) as writer:
+        for _ in blocks:
+            writer.write_batch(empty)
+    whole = memoryview(sink.getvalue()).cast("B")
+    footer = bytearray(whole[-_TRAILER_BYTES - _INT32.unpack_from(whole, len(whole) - _TRAILER_BYTES)[0] :])
+    first = _field(footer, _follow(footer, 0), _FOOTER_BATCHES) + _INT32.size
+    footer[first : first + blocks.nbytes] = blocks.tobytes()
+    return bytes(footer)
+
+
+def _follow(data: Any, place: int) -> int:
+    """Where the FlatBuffers offset at a place leads."""
+    return place + _INT32.unpack_from(data, place)[0]
+
+
+def _field(data: Any, table: int, number: int) -> int:
+    """Where a FlatBuffers table's inner table or vector lies."""
+    directory = table - _INT32.unpack_from(data, table)[0]
+    return _follow(data, table + _UINT16.unpack_from(data, directory + 4 + 2 * number)[0])

@@ -1,19 +1,28 @@
 """The same build on a real Flink cluster, with separate Python worker processes."""
 
+import os
 import pathlib
 import shutil
+import signal
 import socket
+import threading
+import time
 
+import apache_beam as beam
 import numpy as np
 import pytest
+from apache_beam.options.pipeline_options import PipelineOptions
 
 import prebatch
 from beam_jobs import build as building
+from beam_jobs.io import ReadFromPrebatch, WriteToPrebatch
+from beam_jobs.launch import runners
 from prebatch import storage
 from runner_configs import flink_server
 from tests import photos, stores, tokenizing
 from tests.builds import build, stored_bytes
 from tests.photos import SMALL, WNIDS
+from tests.writer.test_write import examples
 
 JARS = pathlib.Path(__file__).parents[2] / ".cache" / "flink"
 
@@ -34,19 +43,22 @@ def bucket(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def on_flink(bucket, tmp_path_factory):
+def flink_flags(bucket, tmp_path_factory):
     """After `bucket`, since the workers inherit the store's address."""
     job_port, pool_port = free_port(), free_port()
-    flags = [f"--job_endpoint=localhost:{job_port}", f"--environment_config=localhost:{pool_port}"]
-
-    def run(recipe, input, output, **keys):
-        return building.build(recipe, str(input), str(output), keys, runner_config="flink", beam_flags=flags).manifest
-
     with (
         open(tmp_path_factory.mktemp("flink") / "log", "w") as log,
         flink_server.running(str(JARS), job_port, pool_port, log),
     ):
-        yield run
+        yield [f"--job_endpoint=localhost:{job_port}", f"--environment_config=localhost:{pool_port}"]
+
+
+@pytest.fixture
+def on_flink(flink_flags):
+    def run(recipe, input, output, **keys):
+        return building.build(recipe, input, output, keys, runner_config="flink", beam_flags=flink_flags).manifest
+
+    return run
 
 
 def shards(output, manifest):
@@ -121,3 +133,39 @@ def test_a_worker_s_error_reaches_the_user(tmp_path, on_flink):
     photos.write(tmp_path / "raw", {"a/1.jpg": photos.jpeg(1), "a/2.jpg": b"no image"})
     with pytest.raises(prebatch.PrebatchError, match=r"^At least 1 record.*a/2\.jpg"):
         on_flink("image_folder", tmp_path / "raw", tmp_path / "out")
+
+
+def dies_once(example):
+    """Ends its worker's process the first time that any sees this row."""
+    if example["key"] == "3.txt:7" and storage.create(example["text"], b""):
+        os.kill(os.getpid(), signal.SIGKILL)
+    return True
+
+
+def test_an_outage_and_a_killed_worker_change_no_byte(tmp_path, bucket, on_flink):
+    marker = tmp_path / "has died"
+    photos.write(tmp_path / "raw", {f"{number}.txt": f"{marker}\n" * 50 for number in range(6)})
+    keys, output = {"filters": [f"{__file__}:dies_once"], "stored_batch": 8, "shard_bytes": 9000}, bucket.new_folder()
+    input, refused = bucket.upload(tmp_path / "raw"), []
+
+    def outage():
+        while not any(output.rpartition("/")[2] in name and ".arrow" in name for name in bucket.proxy.by_name()):
+            time.sleep(0.02)
+        bucket.proxy.outage, before = "503", len(bucket.proxy.requests)
+        time.sleep(float(os.environ.get("OUTAGE_SECONDS", 8)))
+        bucket.proxy.outage = None
+        refused.append(len(bucket.proxy.requests) - before)
+
+    threading.Thread(target=outage, daemon=True).start()
+    flink = on_flink("text_lines", input, output, **keys)
+    assert marker.exists() and refused[0] > 1
+    local = build("text_lines", tmp_path / "raw", tmp_path / "local", **keys)
+    assert shards(output, flink) == shards(tmp_path / "local", local)
+
+
+def test_a_user_s_own_pipeline_reads_and_writes(tmp_path, flink_flags):
+    prebatch.write(examples(500), tmp_path / "first", stored_batch=8)
+    options = PipelineOptions([*runners.config_flags("flink"), *flink_flags, "--no_save_main_session"])
+    with beam.Pipeline(options=options) as start:
+        start | ReadFromPrebatch(tmp_path / "first") | WriteToPrebatch(tmp_path / "second", stored_batch=8)
+    assert stored_bytes(tmp_path / "second") == stored_bytes(tmp_path / "first")
