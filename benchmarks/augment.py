@@ -7,6 +7,7 @@ import functools
 import itertools
 import pathlib
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -25,6 +26,7 @@ from transforms.images import decode_rgb
 
 BATCH = 128
 ROUNDS = 7
+SETTLE_SECONDS = 0.1  # For a reader to finish working ahead, which would be charged to the next stream.
 MOVES = "inception_crop|resize(224)|flip_lr"
 NORMALIZE = "0_to_1|normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))"
 
@@ -36,6 +38,7 @@ def medians(streams: list[Iterator[Any]], steps: int, rows: int) -> list[float]:
 
     def advance(stream: Iterator[Any]) -> None:
         collections.deque(itertools.islice(stream, steps), 0)
+        time.sleep(SETTLE_SECONDS)
 
     seconds = [[cpu_seconds(functools.partial(advance, one)) for one in streams] for _ in range(ROUNDS + 1)]
     return (np.median(seconds[1:], axis=0) / steps / rows * 1e6).tolist()

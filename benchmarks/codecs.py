@@ -1,10 +1,12 @@
 """Stored bytes, quality and reading CPU for each codec."""
 
 import argparse
+import collections
 import functools
 import itertools
 import pathlib
 import tempfile
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -20,12 +22,19 @@ from transforms.images import decode_rgb
 
 BATCH = 128
 ROUNDS = 5
+SETTLE_SECONDS = 0.4  # For the reader to finish working ahead, which would be charged to the next job.
 TARGETS = {"blocks": "48 KB; 37.5 dB; 0.2 x `jpeg`", "jpeg 90": "1.2 x a bare decode"}
 
 
-def read_all(ds: prebatch.Dataset) -> None:
-    for _ in ds.eval(BATCH, columns=["x"]):
-        pass
+def reader(ds: prebatch.Dataset) -> Callable[[], object]:
+    """Each call reads an epoch of one training loop, so that its start is paid only in the first round."""
+    batches = iter(ds.train(BATCH, columns=["x"]))
+
+    def read_epoch() -> None:
+        collections.deque(itertools.islice(batches, len(ds) // BATCH), 0)
+        time.sleep(SETTLE_SECONDS)
+
+    return read_epoch
 
 
 def decode_all(frames: list[bytes], buffer: np.ndarray) -> None:
@@ -38,17 +47,17 @@ def report(name: str, values: list[Any], codec: Any, count: int) -> None:
     with tempfile.TemporaryDirectory() as folder:
         ds = written(pathlib.Path(folder, "ours"), values, codec, count)
         shards = list(pathlib.Path(folder).rglob("*.arrow"))
-        jobs: list[Callable[[], None]] = [functools.partial(read_all, ds)]
+        jobs: list[Callable[[], object]] = [reader(ds)]
         kind, quality = ds.spec["x"].codec, ""
         if kind in ("jpeg", "original"):
             frames = [frame for shard in shards for frame in pa.ipc.open_file(shard).read_all()["x"].to_pylist()]
             frames = [frame for frame in frames if frame[:2] == b"\xff\xd8"]
             jobs.append(functools.partial(decode_all, frames, np.empty(max(map(np.size, values)), np.uint8)))
         elif kind == "blocks":
-            jobs.append(functools.partial(read_all, written(pathlib.Path(folder, "jpeg"), values, "jpeg", count)))
+            jobs.append(reader(written(pathlib.Path(folder, "jpeg"), values, "jpeg", count)))
         if kind in ("jpeg", "blocks"):
             quality = psnr(ds, values)
-        ours, *other = np.median([[cpu_seconds(job) for job in jobs] for _ in range(ROUNDS)], axis=0)
+        ours, *other = np.median([[cpu_seconds(job) for job in jobs] for _ in range(ROUNDS + 1)][1:], axis=0)
         against = f"{ours / other[0]:.2f} x {'`jpeg`' if kind == 'blocks' else 'a bare decode'}" if other else ""
         size, target = sum(shard.stat().st_size for shard in shards) / count, TARGETS.get(describe(codec), "")
         cells = (name, describe(codec), f"{size:,.0f}", quality, f"{ours / count * 1e6:.1f}", against, target)
@@ -87,7 +96,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     files.add_argument(parser)
     parser.add_argument("--text", type=pathlib.Path, default="LICENSE", help="a file of prose")
-    parser.add_argument("--rows", type=int, default=1024)
+    parser.add_argument("--rows", type=int, default=1024, help=f"a multiple of {BATCH}")
     parser.add_argument("--blocks", action="store_true", help="measure only the blocks codec")
     options = parser.parse_args()
 
