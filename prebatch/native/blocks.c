@@ -4,7 +4,7 @@
 #include "blocks_avx2.h"
 #endif
 
-enum { MAX_SIDE = 16384, TOP = 7, SIGNED = 0x8080 };
+enum { MAX_SIDE = 16384, TOP = 7, SIGNED = 0x8080, LARGE_BYTES = 64 << 10 };
 
 /* Planes are padded to `rows` x `columns`; the two of colour have half of each. */
 typedef struct {
@@ -100,7 +100,9 @@ INLINE void interpolate_across(size_t first, const Size *s, const Scratch *t) {
 INLINE void to_rgb(const uint8_t *restrict luma, const Size *s, const Scratch *t, uint8_t *restrict out) {
     size_t x = 0, width = s->width;
 #if HAVE_AVX2
-    if (use_avx2) x = to_rgb_avx2(luma, t->tall[0], t->tall[1], width, out);
+    /* A batch of large photos has left the cache before it is used. */
+    bool bypass_cache = s->image_bytes >= LARGE_BYTES && ((uintptr_t)out | width) % 32 == 0;
+    if (use_avx2) x = to_rgb_avx2(luma, t->tall[0], t->tall[1], width, bypass_cache, out);
 #endif
     interpolate_across(x, s, t);
     const int16_t *blue = t->wide[0], *red = t->wide[1];
@@ -233,6 +235,7 @@ INLINE void convert(bool encoding, const uint8_t *from, uint8_t *to, size_t coun
 AVX2 static void convert_avx2(bool encoding, const uint8_t *from, uint8_t *to, size_t count, const Size *s,
                               const Scratch *t) {
     convert(encoding, from, to, count, s, t);
+    _mm_sfence();
 }
 #endif
 

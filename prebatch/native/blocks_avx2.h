@@ -39,7 +39,7 @@ static const int8_t WEAVE[3][48] = {{SIXTEEN(RED)}, {SIXTEEN(GREEN)}, {SIXTEEN(B
 
 /* `interpolate_across` and `to_rgb` for 32 pixels at a time, even and odd apart. Returns how many were done. */
 AVX2 static size_t to_rgb_avx2(const uint8_t *luma, const int16_t *blues, const int16_t *reds, size_t width,
-                               uint8_t *out) {
+                               bool bypass_cache, uint8_t *out) {
 #define LOAD(from) _mm256_loadu_si256((const __m256i *)(from))
 #define SCALED(value, factor) (Shorts) _mm256_mulhrs_epi16((__m256i)(value), _mm256_set1_epi16(factor))
     typedef int16_t Shorts __attribute__((vector_size(32)));
@@ -62,9 +62,13 @@ AVX2 static size_t to_rgb_avx2(const uint8_t *luma, const int16_t *blues, const 
                 thirds[i] |= _mm256_shuffle_epi8(packed, places);
             }
         }
-        _mm256_storeu_si256((__m256i *)out, _mm256_permute2x128_si256(thirds[0], thirds[1], 0x20));
-        _mm256_storeu_si256((__m256i *)out + 1, _mm256_permute2x128_si256(thirds[2], thirds[0], 0x30));
-        _mm256_storeu_si256((__m256i *)out + 2, _mm256_permute2x128_si256(thirds[1], thirds[2], 0x31));
+        __m256i ordered[3] = {_mm256_permute2x128_si256(thirds[0], thirds[1], 0x20),
+                              _mm256_permute2x128_si256(thirds[2], thirds[0], 0x30),
+                              _mm256_permute2x128_si256(thirds[1], thirds[2], 0x31)};
+        for (int i = 0; i < 3; i++) {
+            if (bypass_cache) _mm256_stream_si256((__m256i *)out + i, ordered[i]);
+            else _mm256_storeu_si256((__m256i *)out + i, ordered[i]);
+        }
     }
     return x;
 }

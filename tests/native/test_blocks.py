@@ -59,6 +59,15 @@ def test_the_kernels_give_numpys_bits(kernels, monkeypatch):
     assert compiled == list(results())
 
 
+def test_a_large_photo_decodes_alike_at_any_address(kernels, monkeypatch):
+    shape = (150, 160, 3)
+    frame = np.random.default_rng(0).integers(0, 256, blocks.frame_bytes(shape), np.uint8)
+    memory = np.empty(np.prod(shape) + 32, np.uint8)
+    decoded = {blocks.decode(frame, shape, memory[at : at - 32].reshape(shape)).tobytes() for at in range(32)}
+    monkeypatch.setenv("PREBATCH_NATIVE", "0")
+    assert decoded == {blocks.decode(frame, shape).tobytes()}
+
+
 def test_built_rows_are_the_same_on_every_machine(each_way):
     image = (np.arange(37 * 53 * 3) ** 2 // 97 % 256).astype(np.uint8).reshape(37, 53, 3)
     assert hashlib.sha256(blocks.encode(image)).hexdigest()[:16] == "8acee69614e8028a"
