@@ -8,7 +8,7 @@ import numpy as np
 
 _ALIGNMENT = 64  # A cache line. JAX also needs it to use an array without a copy.
 _SMALL_BYTES = 32 << 10  # The C library reuses these well enough.
-_SIZES_IN_A_DOUBLING = 8
+_SIZES_IN_A_DOUBLING = 32  # So rounding up wastes at most 3%.
 
 
 class Pool:

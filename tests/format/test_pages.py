@@ -71,3 +71,12 @@ def test_a_store_is_asked_only_for_the_pages_of_a_row_or_a_column(root):
         proxy.reset()
         assert_rows(reader.take([23, 2], COLUMNS), [23, 2])
         assert proxy.bytes_sent() < 2 * (40_001 + 6 * PAGE_BYTES)
+
+
+def test_a_writer_lists_the_tables_and_clears_old_ones(tmp_path):
+    for shade in range(3):
+        prebatch.write([{"image": np.full(100_000, shade, np.uint8)}] * 8, tmp_path, overwrite=True)
+    ds = prebatch.open(tmp_path)
+    ds.verify()
+    assert all(f"{path}.pages" in ds.manifest.files for path in ds.manifest.splits["train"].shards)
+    assert {path.with_suffix("") for path in tmp_path.rglob("*.pages")} == set(tmp_path.rglob("*.arrow"))
