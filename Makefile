@@ -28,7 +28,8 @@ flink: .venv/installed flink-jars
 flink-jars: $(JARS)/fetched
 
 bench: .venv/installed-dev .cache/peers/installed
-	$(BIN)/python -m benchmarks $(if $(PHOTOS),--photos "$(PHOTOS)")
+	$(BIN)/python -m prebatch.native
+	$(BIN)/python -m benchmarks $(if $(PHOTOS),--photos "$(PHOTOS)") $(if $(ONLY),--only $(ONLY))
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -48,9 +49,14 @@ $(JARS)/fetched: runner_configs/flink_server/pom.xml
 	mvn --batch-mode --quiet --file $< dependency:copy-dependencies -DincludeScope=runtime -DoutputDirectory="$(CURDIR)/$(JARS)"
 	touch $@
 
+# PyPI's PyTorch brings gigabytes of CUDA libraries, so conda-forge's CPU build is used where micromamba is there.
 # FFCV compiles against libopencv-dev and libturbojpeg0-dev. Where it fails, the results say that it is missing.
 .cache/peers/installed: benchmarks/peer-requirements.txt
-	$(PYTHON) -m venv .cache/peers
+	rm -rf .cache/peers
+	if command -v micromamba > /dev/null; then \
+		micromamba create --yes --quiet --prefix "$(CURDIR)/.cache/peers" --override-channels --channel conda-forge \
+			python=3.11 pip pytorch-cpu 'torchvision=*=cpu*'; \
+	else $(PYTHON) -m venv .cache/peers; fi
 	.cache/peers/bin/python -m pip install --quiet --requirement $<
 	-.cache/peers/bin/python -m pip install --quiet --no-deps ffcv==1.0.2
 	touch $@

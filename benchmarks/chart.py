@@ -1,31 +1,31 @@
-"""The reading results as an SVG chart: CPU for each example, one panel for each kind of row."""
+"""The training loop's results as an SVG chart: CPU for each photo, one panel for each type of pixel."""
 
 import statistics
 from typing import Any
 
-from benchmarks.reading import COPY, JPEGS
-from benchmarks.rows import TITLES
+from benchmarks.reading import PIXELS
 from benchmarks.tables import figures, number, ratios
 from prebatch.report.markup import Html, tag
 
-_NAMES, _PANEL, _BAR = 150, 270, 150  # Widths.
+_NAMES, _PANEL, _BAR = 170, 320, 210  # Widths.
 _TOP, _LINE = 96, 27
-_COLOURS = {"prebatch": "#2563c9", COPY: "#1b2330"}
+_COLOURS = {"prebatch": "#2563c9"}
 _PEER, _SOFT = "#a9b3c1", "#5b6675"
 
 
 def svg(results: dict[str, Any]) -> str:
-    reading, machine = results["reading"], results["machine"]
-    first = next(iter(reading.values()))
-    names = sorted(first, key=lambda name: (name != COPY, statistics.median(figures(first[name], "cpu_us") or [1e99])))
-    width, height = _NAMES + _PANEL * max(len(reading), 2) + 20, _TOP + _LINE * len(names) + 34
+    training, machine = results["training"], results["machine"]
+    first = next(iter(training.values()))
+    names = sorted(first, key=lambda name: statistics.median(figures(first[name], "cpu_us") or [1e99]))
+    rounds = max(len(figures(reader, "cpu_us")) for reader in first.values())
+    width, height = _NAMES + _PANEL * len(PIXELS) + 20, _TOP + _LINE * len(names) + 34
     marks = [
         tag("rect", width=width, height=height, rx=8, fill="#fff"),
-        tag("text", "CPU time to deliver one shuffled example", x=20, y=32, font_size=18, font_weight="bold"),
+        tag("text", "CPU time to read, crop, resize and flip one photo", x=20, y=32, font_size=18, font_weight="bold"),
         tag("text", "Microseconds over all processes, and times prebatch's. Less is better.", x=20, y=52, fill=_SOFT),
         tag(
             "text",
-            f"Warm cache; median and range of {len(first[COPY]['rounds'])} rounds; each panel has its own scale. "
+            f"Raw 256 px to 224; warm cache; median and range of {rounds} rounds; each panel has its own scale. "
             f"{machine['processor']}, {machine['cores']}.",
             x=20,
             y=height - 14,
@@ -36,9 +36,9 @@ def svg(results: dict[str, Any]) -> str:
     for line, name in enumerate(names):
         weight = "bold" if name == "prebatch" else "normal"
         marks.append(tag("text", name, x=_NAMES - 4, y=_TOP + line * _LINE + 13, text_anchor="end", font_weight=weight))
-    for at, (kind, readers) in enumerate(reading.items()):
+    for at, (pixels, readers) in enumerate(training.items()):
         left = _NAMES + 8 + at * _PANEL
-        marks.append(tag("text", TITLES[kind], x=left, y=_TOP - 12, font_weight="bold"))
+        marks.append(tag("text", PIXELS[pixels], x=left, y=_TOP - 12, font_weight="bold"))
         marks += (_bar(readers, name, left, _TOP + line * _LINE) for line, name in enumerate(names))
     size = {"width": width, "height": height, "viewBox": f"0 0 {width} {height}"}
     font = {"font_family": "Helvetica, Arial, sans-serif", "font_size": 12.5, "fill": "#1b2330"}
@@ -46,9 +46,9 @@ def svg(results: dict[str, Any]) -> str:
 
 
 def _bar(readers: dict[str, Any], name: str, left: int, top: int) -> Html:
-    values = figures(readers.get(name, {}), "cpu_us")
+    values = figures(readers[name], "cpu_us")
     if not values:
-        why = "images only" if name == JPEGS.name and name not in readers else readers[name]["error"].partition(" (")[0]
+        why = readers[name]["error"].partition(" (")[0]
         return tag("text", why, x=left, y=top + 13, fill=_SOFT, font_style="italic")
     scale = _BAR / max(value for reader in readers.values() for value in figures(reader, "cpu_us"))
     middle, against = statistics.median(values), ratios(values, figures(readers["prebatch"], "cpu_us"))

@@ -6,10 +6,18 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from benchmarks.building import POOL
-from benchmarks.reading import COPY
+from benchmarks.programs import PROGRAMS
+from benchmarks.reading import COPY, PIXELS
 from benchmarks.rows import TITLES
 
 Results = dict[str, dict[str, Any]]
+
+_TRAINING = """\
+Read raw 256 px photos in a shuffled order, crop at random, resize to 224 and flip, in batches of 128 as NumPy arrays;
+for float32, also scale to -1..1. prebatch, FFCV and tf.data use their own ops. The others use bare OpenCV, with boxes
+drawn beforehand and, where that is safe, a batch that is reused. Each first epoch was checked, untimed, for shapes,
+types and colours, and to hold each row once. Figures are for whole epochs after it, from the page cache, in the setting
+that cost the least CPU. CPU is that of all processes. Ratios are taken within a round."""
 
 _READING = """\
 Batches of 128, as NumPy arrays. Every reader's first epoch was checked, untimed, to hold each stored row once and
@@ -18,13 +26,18 @@ record, and is measured in the setting that cost it the least CPU. Warm figures 
 Cold figures are for the first epoch, from opening to its end, after the files were dropped from the page cache; a
 virtual machine's host may still cache them. They include start-up, which for FFCV is mostly compiling. No figure
 includes imports. Memory is what reading adds, with its queues full and mapped files aside.
-tf.data decodes JPEGs, so it has only the images."""
+"tf.data, JPEGs" decodes and resizes as it reads, so it has only the images."""
 
 
 def markdown(results: dict[str, Any]) -> str:
     parts = ["# Benchmarks", ", ".join(map(str, results["machine"].values())) + ". " + __doc__.partition(". ")[2]]
+    if training := results.get("training"):
+        parts += ["## The training loop", _TRAINING]
+        for pixels, readers in training.items():
+            count = max(reader.get("rows", 0) for reader in readers.values())
+            parts += [f"### {PIXELS[pixels]}, {count:,} rows", _loop(readers), _tried(readers)]
     if reading := results.get("reading"):
-        parts += ["## Reading", _READING]
+        parts += ["## Reading alone", _READING]
         for kind, readers in reading.items():
             parts += [
                 f"### {TITLES[kind]}, {readers[COPY]['rows']:,} rows",
@@ -32,15 +45,20 @@ def markdown(results: dict[str, Any]) -> str:
                 _cold(readers),
                 _tried(readers),
             ]
-        parts += ["### Formats and versions", _formats(next(iter(reading.values())))]
+    if compared := [*(training or {}).values(), *(reading or {}).values()]:
+        about = {name: each for readers in compared for name, each in readers.items() if "versions" in each}
+        parts += ["## Formats and versions", _formats(about)]
     if resume := results.get("resume"):
         parts += ["## Resuming", _resume(resume)]
     if building := results.get("building"):
         parts += [
-            "## Building",
+            "## Building, beside peers",
             "Whole commands with the same kernels. Only prebatch and TFDS shuffle.",
             _building(building),
         ]
+    for name, program in PROGRAMS.items():
+        if result := results.get("programs", {}).get(name):
+            parts += [f"## {program.title}", *_printed(result)]
     return "\n\n".join(parts) + "\n"
 
 
@@ -80,6 +98,21 @@ def _by_name(head: Sequence[str], results: Results, row: Callable[[dict[str, Any
 
 def _median(result: dict[str, Any], name: str) -> list[float]:
     return [statistics.median(values)] if (values := figures(result, name)) else []
+
+
+def _printed(result: dict[str, str]) -> list[str]:
+    text = result["printed"]
+    is_markdown = "|---" in text or "| ---" in text
+    return [f"`{result['command']}` {result.get('error', '')}".strip(), text if is_markdown else f"```\n{text}\n```"]
+
+
+def _loop(readers: Results) -> str:
+    def row(reader: dict[str, Any]) -> list[object]:
+        cpu, fastest = figures(reader, "cpu_us"), max(each["per_second"] for each in reader["settings"])
+        return [cpu, ratios(cpu, figures(readers["prebatch"], "cpu_us")), _median(reader, "per_second"), [fastest]]
+
+    head = "CPU µs an example", "x prebatch", "Examples a second", "The same in its fastest setting, once"
+    return _by_name(["Reader", *head], readers, row)
 
 
 def _warm(readers: Results) -> str:
@@ -122,7 +155,7 @@ def _formats(readers: Results) -> str:
     def row(reader: dict[str, Any]) -> list[object]:
         return [", ".join(map(" ".join, reader["versions"].items())), reader["format"]]
 
-    return _by_name(["Reader", "Versions", "Format"], {name: readers[name] for name in readers if name != COPY}, row)
+    return _by_name(["Reader", "Versions", "Format"], readers, row)
 
 
 def _resume(resume: dict[str, Any]) -> str:

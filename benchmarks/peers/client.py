@@ -35,6 +35,7 @@ def environment(scratch: pathlib.Path) -> dict[str, str]:
         "DATA_OPTIMIZER_DATA_CACHE_FOLDER": str(scratch / "litdata-data"),
         "LITDATA_DISABLE_VERSION_CHECK": "1",
         "HF_HUB_OFFLINE": "1",
+        "HF_HOME": str(scratch / "huggingface"),
         "NO_GCE_CHECK": "true",
         "AWS_EC2_METADATA_DISABLED": "true",
         "TF_CPP_MIN_LOG_LEVEL": "3",

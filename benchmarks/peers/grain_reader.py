@@ -1,14 +1,13 @@
 """Grain over ArrayRecord."""
 
 import pathlib
-from collections.abc import Iterator
 
 import grain
 import numpy as np
 from absl import flags
 from array_record.python.array_record_module import ArrayRecordWriter
 
-from benchmarks.peers import BATCH, CORES, packed
+from benchmarks.peers import BATCH, CORES, Batches, packed
 
 PACKAGES = ["grain", "array-record"]
 FORMAT = "ArrayRecord, uncompressed, group_size 1, index in memory; a global shuffle of a MapDataset."
@@ -22,12 +21,13 @@ def write(rows: np.ndarray, folder: pathlib.Path, photos: pathlib.Path) -> None:
     writer.close()
 
 
-def batches(folder: pathlib.Path, dtype: np.dtype, threads: int, processes: int) -> Iterator[dict[str, np.ndarray]]:
+def batches(folder: pathlib.Path, dtype: np.dtype, pixels: str | None, threads: int, processes: int) -> Batches:
     flags.FLAGS.mark_as_parsed()
     options = {"index_storage_option": "in_memory"}
     source = grain.sources.ArrayRecordDataSource(str(folder / "rows.array_record"), reader_options=options)
-    dataset = grain.MapDataset.source(source).shuffle(seed=0).repeat().batch(BATCH, batch_fn=packed.stack)
+    batcher = packed.Batcher(dtype, pixels, reuse=not threads and not processes)
+    dataset = grain.MapDataset.source(source).shuffle(seed=0).repeat().batch(BATCH, batch_fn=batcher.stack)
     dataset = dataset.to_iter_dataset(grain.ReadOptions(num_threads=threads, prefetch_buffer_size=2 * threads))
     if processes:
         dataset = dataset.mp_prefetch(grain.MultiprocessingOptions(num_workers=processes, per_worker_buffer_size=2))
-    return packed.epochs(dataset, dtype)
+    return batcher.epochs(dataset)

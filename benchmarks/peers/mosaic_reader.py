@@ -1,14 +1,13 @@
 """MosaicML Streaming."""
 
 import pathlib
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import streaming
 import torch.utils.data
 
-from benchmarks.peers import BATCH, packed
+from benchmarks.peers import BATCH, Batches, packed
 
 PACKAGES = ["mosaicml-streaming", "torch"]
 FORMAT = "Local MDS shards of 64 MB, no compression or hashes; the py1e shuffle; persistent workers."
@@ -21,13 +20,13 @@ def write(rows: np.ndarray, folder: pathlib.Path, photos: pathlib.Path) -> None:
             writer.write({"row": row.tobytes()})
 
 
-def batches(folder: pathlib.Path, dtype: np.dtype, num_workers: int) -> Iterator[dict[str, np.ndarray]]:
+def batches(folder: pathlib.Path, dtype: np.dtype, pixels: str | None, num_workers: int) -> Batches:
+    def collate(samples: list[dict[str, bytes]]) -> Any:
+        return batcher.collate([sample["row"] for sample in samples])
+
+    batcher = packed.Batcher(dtype, pixels)
     dataset = streaming.StreamingDataset(local=str(folder), batch_size=BATCH, shuffle=True, shuffle_algo="py1e")
     loader = torch.utils.data.DataLoader(
-        dataset, BATCH, num_workers=num_workers, persistent_workers=num_workers > 0, collate_fn=_collate
+        dataset, BATCH, num_workers=num_workers, persistent_workers=num_workers > 0, collate_fn=collate
     )
-    return packed.epochs(loader, dtype)
-
-
-def _collate(samples: list[dict[str, bytes]]) -> Any:
-    return packed.collate([sample["row"] for sample in samples])
+    return batcher.epochs(loader)

@@ -1,29 +1,34 @@
 """prebatch, with its defaults."""
 
 import pathlib
-from collections.abc import Iterator
 
 import numpy as np
-import pyarrow.compute  # noqa: F401  Arrow would import it for the first batch, and no figure includes imports.
 
 import prebatch
-from benchmarks.peers import BATCH
-from tests.datasets import write_dataset
+import prebatch.native
+import prebatch.ops
+from benchmarks.peers import BATCH, SIDE, Batches
+from benchmarks.rows import store
 
 PACKAGES = ["prebatch", "pyarrow"]
-FORMAT = "Arrow shards with typed columns and a key; the default order; checksums in the first epoch."
+FORMAT = (
+    "Arrow shards with typed columns and a key; the default order; checksums in the first epoch. "
+    "It crops with `ds.online`."
+)
 SETTINGS = [{}]
-_SHARD_BYTES = 256 << 20
+OPS = {
+    "float32": f"inception_crop|resize({SIDE})|flip_lr|-1_to_1",
+    "uint8": f"inception_crop|resize({SIDE})|flip_lr|to_uint8",
+}
+
+if prebatch.native.kernels() is None:  # Loaded here, since no figure includes imports.
+    FORMAT += " Its compiled kernels were missing or turned off."
 
 
 def write(rows: np.ndarray, folder: pathlib.Path, photos: pathlib.Path) -> None:
-    stored_batch = 32 if rows.itemsize >= 4096 else BATCH  # As a build would choose, but at most a host's batch.
-    columns = {"key": [f"{number:08d}" for number in range(len(rows))]} | {
-        name: rows[name] for name in rows.dtype.names
-    }
-    per_shard = _SHARD_BYTES // (stored_batch * rows.itemsize)
-    write_dataset(folder, {"train": columns}, stored_batch=stored_batch, batches_per_shard=per_shard)
+    store(folder, rows)
 
 
-def batches(folder: pathlib.Path, dtype: np.dtype) -> Iterator[dict[str, np.ndarray]]:
-    return iter(prebatch.open(folder).train(BATCH))
+def batches(folder: pathlib.Path, dtype: np.dtype, pixels: str | None) -> Batches:
+    ds = prebatch.open(folder)
+    return map(ds.online(OPS[pixels], training=True), ds.train(BATCH)) if pixels else iter(ds.train(BATCH))

@@ -1,52 +1,46 @@
-"""tf.data over TFRecords of the original JPEGs, with the steps of S4L's input function."""
+"""tf.data over TFRecords of raw rows."""
 
 import pathlib
-from collections.abc import Iterator
 
 import numpy as np
 import tensorflow as tf
 
-from benchmarks import photos as photo_folders
-from benchmarks.peers import BATCH
+from benchmarks.peers import BATCH, SIDE, Batches, packed
 
 PACKAGES = ["tensorflow"]
 FORMAT = (
-    "The original JPEGs in TFRecords: interleave, parse, a shuffle buffer of 10,000, decode, bilinear resize, "
-    "batch, prefetch. To keep the run short it stores only the first 1,024 rows."
+    "Raw records in TFRecords, with no Example to parse; shuffled shards and a buffer of 1,000. "
+    "It crops with its own ops: `sample_distorted_bounding_box`, a bilinear `resize` and `random_flip_left_right`."
 )
-SETTINGS = [{}]
-_ROWS = 1024
+SETTINGS = [{"parallel": False}, {"parallel": True}]
 _SHARDS = 8
-_FEATURES = {"image": tf.io.FixedLenFeature([], tf.string), "label": tf.io.FixedLenFeature([], tf.int64)}
 
 
-def write(rows: np.ndarray, folder: pathlib.Path, photos: pathlib.Path) -> np.ndarray:
-    """Returns the rows with the pixels that TensorFlow's kernels give for each photo alone."""
-    jpegs, rows = photo_folders.load(photos, _ROWS), np.array(rows[:_ROWS])
-    for number, jpeg in enumerate(jpegs):
-        rows["image"][number :: len(jpegs)] = _pixels(jpeg)
-    for shard, numbers in enumerate(np.split(np.arange(len(rows)), _SHARDS)):
+def write(rows: np.ndarray, folder: pathlib.Path, photos: pathlib.Path) -> None:
+    for shard, own in enumerate(np.split(rows, _SHARDS)):
         with tf.io.TFRecordWriter(str(folder / f"{shard}.tfrecord")) as writer:
-            for number in numbers:
-                example = tf.train.Example()
-                example.features.feature["image"].bytes_list.value.append(jpegs[number % len(jpegs)])
-                example.features.feature["label"].int64_list.value.append(rows["label"][number])
-                writer.write(example.SerializeToString())
-    return rows
+            for row in own:
+                writer.write(row.tobytes())
 
 
-def batches(folder: pathlib.Path, dtype: np.dtype) -> Iterator[dict[str, np.ndarray]]:
-    def decode(example: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
-        return {"image": _pixels(example["image"]), "label": tf.cast(example["label"], tf.int32)}
+def batches(folder: pathlib.Path, dtype: np.dtype, pixels: str | None, parallel: bool) -> Batches:
+    def crop(record: tf.Tensor) -> dict[str, tf.Tensor]:
+        row, shape = tf.io.decode_raw(record, tf.uint8), dtype["image"].shape
+        start, size, _ = tf.image.sample_distorted_bounding_box(
+            shape, tf.zeros([0, 0, 4]), area_range=(0.05, 1), use_image_if_no_bounding_boxes=True
+        )
+        # Flipping the crop's bytes costs less than flipping the floats that `resize` gives.
+        image = tf.image.random_flip_left_right(tf.slice(tf.reshape(row[:-4], shape), start, size))
+        image = tf.image.resize(image, (SIDE, SIDE))
+        image = tf.cast(image, tf.uint8) if pixels == "uint8" else image * (1 / 127.5) - 1
+        return {"image": image, "label": tf.bitcast(row[-4:], tf.int32)}
 
-    parallel = {"num_parallel_calls": tf.data.AUTOTUNE}
+    calls = {"num_parallel_calls": tf.data.AUTOTUNE if parallel else None}
     files = tf.data.Dataset.list_files(str(folder / "*.tfrecord"), seed=0)
-    records = files.interleave(lambda path: tf.data.TFRecordDataset(path, buffer_size=8 << 20), 64, **parallel)
-    examples = records.map(lambda record: tf.io.parse_single_example(record, _FEATURES), **parallel)
-    # S4L repeats before it shuffles. This way costs the same, and keeps epochs apart so that one can be checked.
-    examples = examples.shuffle(10_000, seed=0).repeat().map(decode, **parallel)
-    return examples.batch(BATCH, drop_remainder=True).prefetch(tf.data.AUTOTUNE).as_numpy_iterator()
-
-
-def _pixels(jpeg: bytes | tf.Tensor) -> tf.Tensor:
-    return tf.cast(tf.image.resize(tf.io.decode_jpeg(jpeg, channels=3), (256, 256)), tf.uint8)
+    records = files.interleave(tf.data.TFRecordDataset, _SHARDS, **calls).shuffle(1000, seed=0).repeat()
+    if pixels:
+        dataset = records.map(crop, **calls).batch(BATCH, drop_remainder=True)
+    else:
+        dataset = records.batch(BATCH, drop_remainder=True).map(lambda raw: tf.io.decode_raw(raw, tf.uint8), **calls)
+    arrays = (dataset.prefetch(2) if parallel else dataset).as_numpy_iterator()
+    return arrays if pixels else (packed.columns(batch, dtype) for batch in arrays)

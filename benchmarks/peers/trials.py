@@ -19,11 +19,12 @@ STEADY_SECONDS = 0.7
 _FILL_SECONDS = 0.2
 
 
-def write(reader: ModuleType, folder: pathlib.Path, photos: str) -> dict[str, Any]:
+def write(reader: ModuleType, folder: pathlib.Path, photos: str, training: bool) -> dict[str, Any]:
     """Stores the `rows.npy` that lies beside `folder`."""
     rows = _rows(folder)
     folder.mkdir()
-    changed = reader.write(rows, folder, pathlib.Path(photos))
+    store = getattr(reader, "write_for_training", reader.write) if training else reader.write
+    changed = store(rows, folder, pathlib.Path(photos))
     rows = rows if changed is None else changed
     np.save(f"{folder}.npy", delivery.digests(rows, rows.dtype.names))
     return {
@@ -35,8 +36,16 @@ def write(reader: ModuleType, folder: pathlib.Path, photos: str) -> dict[str, An
 def check(reader: ModuleType, folder: pathlib.Path, setting: dict[str, Any]) -> dict[str, float]:
     """Checks one epoch, untimed, and then times the next."""
     dtype, expected = _rows(folder).dtype, np.load(f"{folder}.npy")
-    batches, steps = reader.batches(folder, dtype, **setting), len(expected) // BATCH
+    batches, steps = reader.batches(folder, dtype, None, **setting), len(expected) // BATCH
     delivery.check(itertools.islice(batches, steps), dtype, expected)
+    return _steady(batches, steps)
+
+
+def train(reader: ModuleType, folder: pathlib.Path, setting: dict[str, Any], pixels: str) -> dict[str, float]:
+    """The same for the training loop."""
+    rows = _rows(folder)
+    batches, steps = reader.batches(folder, rows.dtype, pixels, **setting), len(rows) // BATCH
+    delivery.check_crops(itertools.islice(batches, steps), rows, pixels)
     return _steady(batches, steps)
 
 
@@ -45,7 +54,7 @@ def cold_then_steady(reader: ModuleType, folder: pathlib.Path, setting: dict[str
     memory = _family_bytes()
     evict(folder)
     started, cpu = time.perf_counter(), _family_cpu()
-    batches = reader.batches(folder, dtype, **setting)
+    batches = reader.batches(folder, dtype, None, **setting)
     next(batches)
     first = time.perf_counter()
     _drain(batches, rows // BATCH - 1)
@@ -64,7 +73,7 @@ def cold_then_steady(reader: ModuleType, folder: pathlib.Path, setting: dict[str
 
 def first_batch(reader: ModuleType, folder: pathlib.Path, setting: dict[str, Any]) -> dict[str, float]:
     dtype, started = _rows(folder).dtype, time.perf_counter()
-    batches = reader.batches(folder, dtype, **setting)
+    batches = reader.batches(folder, dtype, None, **setting)
     next(batches)
     return {"first_batch_ms": (time.perf_counter() - started) * 1e3}
 

@@ -2,12 +2,11 @@
 
 import operator
 import pathlib
-from collections.abc import Iterator
 
 import numpy as np
 import webdataset
 
-from benchmarks.peers import BATCH, CORES, packed
+from benchmarks.peers import BATCH, CORES, Batches, packed
 
 PACKAGES = ["webdataset", "torch"]
 FORMAT = "Plain tars, one member a row; shuffled shards and a buffer of 1,000; batched inside the workers."
@@ -22,9 +21,10 @@ def write(rows: np.ndarray, folder: pathlib.Path, photos: pathlib.Path) -> None:
             writer.write({"__key__": str(number), "bin": row.tobytes()})
 
 
-def batches(folder: pathlib.Path, dtype: np.dtype, num_workers: int) -> Iterator[dict[str, np.ndarray]]:
+def batches(folder: pathlib.Path, dtype: np.dtype, pixels: str | None, num_workers: int) -> Batches:
+    batcher = packed.Batcher(dtype, pixels)
     shards = sorted(map(str, folder.glob("*.tar")))
     dataset = webdataset.WebDataset(shards, shardshuffle=_SHARDS).shuffle(1000).map(operator.itemgetter("bin"))
-    dataset = dataset.batched(BATCH, collation_fn=packed.collate).repeat()
+    dataset = dataset.batched(BATCH, collation_fn=batcher.collate).repeat()
     loader = webdataset.WebLoader(dataset, batch_size=None, num_workers=num_workers) if num_workers else dataset
-    return packed.epochs(loader, dtype)
+    return batcher.epochs(loader)

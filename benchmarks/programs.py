@@ -1,0 +1,43 @@
+"""Benchmarks that are programs of their own. What each prints becomes a section of the results."""
+
+import os
+import shlex
+import subprocess
+import sys
+from typing import NamedTuple
+
+from benchmarks.peers.client import REPOSITORY, environment
+from benchmarks.run import Run
+
+
+class Program(NamedTuple):
+    title: str
+    takes_photos: bool = False
+
+
+PROGRAMS = {
+    "reader": Program("Reading, against a memory copy"),
+    "augment": Program("Augmenting, against bare OpenCV", takes_photos=True),
+    "streaming": Program("Streaming"),
+    "codecs": Program("Codecs", takes_photos=True),
+    "build": Program("Building, against a bare pool", takes_photos=True),
+}
+
+
+def measure(run: Run, name: str, flags: list[str]) -> dict[str, str]:
+    command = ["-m", f"benchmarks.{name}", *flags]
+    run.say(shown := shlex.join(["python", *command]))
+    if PROGRAMS[name].takes_photos:
+        command += ["--photos", str(run.photos)]
+    run.settle()
+    with run.log.open("a") as log:
+        ended = subprocess.run(
+            [sys.executable, *command],
+            cwd=REPOSITORY,
+            env=os.environ | environment(run.scratch),
+            stdout=subprocess.PIPE,
+            stderr=log,
+            text=True,
+        )
+    failure = {"error": f"failed (see {run.log.name})"} if ended.returncode else {}
+    return {"command": shown, "printed": ended.stdout.strip("\n"), **failure}
