@@ -45,7 +45,7 @@ def build(
 ) -> Outcome:
     """What `prebatch build` does. `overrides` has what `--set` would, as Python values."""
     with tidy.process_restored(), storage.patient():
-        inputs, output, resolved = _urls(input), storage.absolute(output), _resolve(recipe, overrides)
+        inputs, output, resolved = urls(input), storage.absolute(output), _resolve(recipe, overrides)
         flags = [*runners.config_flags(os.fspath(runner_config)), *beam_flags]
         make_runner = functools.cache(
             lambda: runners.Runner(flags, {"--input": inputs, "--output": [output], **registry.files_of(*resolved)})
@@ -56,7 +56,12 @@ def build(
         job = planned.job
         with locks.exclusive(output, storage.name(job.channel.folder)) as is_held:
             there = folder.current(output, overwrite or force)
-            is_same = bool(there and there.provenance.get("build") == job.fingerprint and not force)
+            if there and there.history and not (overwrite or force):
+                raise UsageError(
+                    f"{output} has been changed since it was built, and is at version {there.version} (see `prebatch "
+                    "history`). Pass --overwrite to build it anew and lose those changes, or choose another --output."
+                )
+            is_same = bool(there and there.provenance.get("build") == job.fingerprint and not (force or there.history))
             if there and not (is_same or overwrite or force):
                 raise UsageError(
                     f"{output} holds a dataset built from another input or recipe. Pass --overwrite to replace it, "
@@ -84,17 +89,17 @@ def dry_run(
 ) -> tuple[Estimate, list[str]]:
     """Returns an estimate and warnings. It writes nothing."""
     with tidy.process_restored():
-        job, shares, _ = planning.plan(*_resolve(recipe, overrides), _urls(input), storage.absolute(output))
+        job, shares, _ = planning.plan(*_resolve(recipe, overrides), urls(input), storage.absolute(output))
         found = estimate.estimate(job, shares)
     shortage = estimate.disk_shortage(job.output, found.output_bytes + found.staging_bytes)
     return found, [*job.warnings, *filter(None, [shortage])]
 
 
-def _urls(input: Path | Sequence[Path]) -> list[str]:
-    urls = [storage.absolute(one) for one in ([input] if isinstance(input, str | os.PathLike) else input)]
-    if not urls or len(set(urls)) < len(urls):
-        raise UsageError(f"Give each input once, and at least one: not {urls}.")
-    return urls
+def urls(input: Path | Sequence[Path]) -> list[str]:
+    found = [storage.absolute(one) for one in ([input] if isinstance(input, str | os.PathLike) else input)]
+    if not found or len(set(found)) < len(found):
+        raise UsageError(f"Give each input once, and at least one: not {found}.")
+    return found
 
 
 def _resolve(recipe: Path, overrides: Mapping[str, Any] | None) -> tuple[Recipe, Source]:
@@ -104,21 +109,26 @@ def _resolve(recipe: Path, overrides: Mapping[str, Any] | None) -> tuple[Recipe,
 
 
 def _run(runner: runners.Runner, planned: Planned, show_progress: bool) -> None:
-    channel = dataclasses.replace(planned.job.channel, retries=not runner.is_local)
-    job: Job = dataclasses.replace(planned.job, channel=channel)
     is_left_for_later = False
     try:
-        tasks = planning.write_plan(planned)
-
-        def construct(pipeline: Any) -> None:
-            from beam_jobs.pipeline import construct
-
-            construct(pipeline, job, tasks)
-
-        judge = estimate.Forecast(job.recipe, job.output if show_progress else None)
-        watch.run(runner, channel, construct, input_bytes=job.input_bytes, show_progress=show_progress, judge=judge)
+        launch(runner, planned, show_progress)
         is_left_for_later = bool(runner.template)
     finally:
         if not is_left_for_later:
             with storage.patient(0), contextlib.suppress(OSError):  # What went wrong before matters more.
-                folder.clear_staging(job.output, storage.name(channel.folder))
+                folder.clear_staging(planned.job.output, storage.name(planned.job.channel.folder))
+
+
+def launch(runner: runners.Runner, planned: Planned, show_progress: bool) -> None:
+    """Runs the pipeline. The caller holds the output folder, and clears the job's staging afterwards."""
+    channel = dataclasses.replace(planned.job.channel, retries=not runner.is_local)
+    job: Job = dataclasses.replace(planned.job, channel=channel)
+    tasks = planning.write_plan(planned)
+
+    def construct(pipeline: Any) -> None:
+        from beam_jobs.pipeline import construct
+
+        construct(pipeline, job, tasks)
+
+    judge = estimate.Forecast(job.recipe, job.output if show_progress else None)
+    watch.run(runner, channel, construct, input_bytes=job.input_bytes, show_progress=show_progress, judge=judge)

@@ -5,13 +5,14 @@ import os
 import sys
 import time
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import NoReturn
 
-from beam_jobs.launch import supervisor
+from beam_jobs.changes import commands as changes
+from beam_jobs.launch import flags, supervisor
 from prebatch import cli, storage
 from prebatch.errors import unknown
 
-_SUPERVISED = {"build"}  # Commands that run decoders or the user's code.
+_SUPERVISED = {"build", "label", "append"}  # Commands that run decoders or the user's code.
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -29,30 +30,16 @@ def run_and_exit() -> NoReturn:
 
 def _add_commands(commands: cli.Commands) -> None:
     build = commands.add_parser("build", help="build a dataset from raw files")
-    cli.take_beam_flags(build)
     build.add_argument("recipe", metavar="RECIPE", help="a name from `prebatch recipes`, or a YAML file")
-    build.add_argument(
-        "--input",
-        required=True,
-        action="append",
-        metavar="PATH",
-        help="a folder, archive, file, glob or URL; may repeat",
-    )
+    flags.add_input(build)
     build.add_argument("--output", required=True, metavar="DIR", help="the dataset's folder or URL")
-    build.add_argument(
-        "--set",
-        action="append",
-        default=[],
-        metavar="KEY=VALUE",
-        help="set a recipe key; VALUE is YAML, KEY may be dotted",
-    )
-    build.add_argument(
-        "--runner-config", default="local", metavar="NAME|FILE", help="local (default), flink, dataflow, or YAML"
-    )
+    flags.add_set(build, "set a recipe key")
+    flags.add_runner(build)
     build.add_argument("--overwrite", action="store_true", help="replace a different or damaged dataset in DIR")
     build.add_argument("--force", action="store_true", help="build from scratch, even if nothing seems to have changed")
     build.add_argument("--dry-run", action="store_true", help="estimate examples, bytes and time from a sample")
     build.set_defaults(run=_build)
+    changes.add(commands)
 
     recipes = commands.add_parser("recipes", help="list the built-in recipes, or print one to copy")
     recipes.add_argument("name", nargs="?", metavar="NAME")
@@ -63,24 +50,11 @@ def _add_commands(commands: cli.Commands) -> None:
     demo.set_defaults(run=_demo)
 
 
-def settings(assignments: Sequence[str]) -> dict[str, Any]:
-    """Reads each `--set`. Of two for one key the later counts, as scripts expect, but never without a word."""
-    from beam_jobs.recipe import yaml_files
-
-    found: dict[str, Any] = {}
-    for key, value in map(yaml_files.parse_assignment, assignments):
-        for earlier in [name for name in found if f"{name}.".startswith(f"{key}.")]:
-            if (dropped := found.pop(earlier)) != value:
-                cli.warn(f"--set {key}={value} replaces --set {earlier}={dropped}. To give several, write [a, b].")
-        found[key] = value
-    return found
-
-
 def _build(arguments: argparse.Namespace) -> None:
     from beam_jobs import build
 
     started = time.monotonic()
-    what = arguments.recipe, arguments.input, arguments.output, settings(arguments.set)
+    what = arguments.recipe, arguments.input, arguments.output, flags.settings(arguments.set)
     if arguments.dry_run:
         estimate, warnings = build.dry_run(*what)
         print(estimate, flush=True)

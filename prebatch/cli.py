@@ -14,7 +14,7 @@ from prebatch.errors import PrebatchError, UsageError, describe
 from prebatch.format import manifest as manifests
 from prebatch.format.manifest import Manifest
 from prebatch.format.verify import verify
-from prebatch.report import summary
+from prebatch.report import history, summary
 
 Commands = Any  # What `add_subparsers` returns has no public type.
 
@@ -50,6 +50,7 @@ def main(argv: Sequence[str] | None = None, add_commands: Callable[[Commands], N
     if add_commands:
         add_commands(commands)
     _add_reader_commands(commands)
+    history.add_command(commands)
 
     words = list(sys.argv[1:] if argv is None else argv)
     command = commands.choices.get(words[0]) if words else None

@@ -35,7 +35,7 @@ _NOT_IN_DATA = {"description", "online", "max_bad", "expected", "strict"}
 _NOT_IN_ROWS = _NOT_IN_DATA | {"stored_batch", "shard_bytes", "labelled", "pseudo_labels", "analysis"}
 # Keys that change nothing of what a teacher sees or says, unless the source reads them.
 _AFTER_DECODING = {"seed", "dialect", "preprocess", "ops", "roles", "codecs", "filters_after_preprocess"}
-_NOT_IN_PREDICTIONS = {"teacher", "batch_size", "min_confidence", "max_per_class"}
+NOT_IN_PREDICTIONS = {"teacher", "batch_size", "min_confidence", "max_per_class"}
 
 
 def of(*things: Any) -> str:
@@ -57,7 +57,7 @@ def of_input(recipe: Recipe, files: list[Any], units: list[Any]) -> str:
     late = {*recipe.ops.values(), *recipe.filters_after_preprocess} - {recipe.source, *recipe.filters}
     depends = [file for url in recipe.depends for file in folders.files_in(url).values()]
     code = [plugins.source_checksum(path) for path in recipe.plugins if path not in late]
-    return of(files, units, _contents([recipe.subset, recipe.classes]), depends, _contents(depends), code)
+    return of(files, units, contents([recipe.subset, recipe.classes]), depends, contents(depends), code)
 
 
 def of_rows(recipe: Recipe, keys: dict[str, Any], raw_input: str) -> str:
@@ -78,7 +78,7 @@ def of_dataset(recipe: Recipe, keys: dict[str, Any], rows: str, *others: Any) ->
     return of(
         rows,
         {key: value for key, value in keys.items() if key not in _NOT_IN_DATA},
-        _contents([recipe.labelled]),
+        contents([recipe.labelled]),
         prediction_tables.files(origin.table) if origin and origin.table else None,
         _analysis_code(recipe),
         *others,
@@ -89,14 +89,16 @@ def of_teacher(recipe: Recipe, source: Source, raw_input: str, classes: list[str
     """Which model it is, and where its predictions go. Library versions are left out: the table is to last."""
     if not (origin := recipe.pseudo_labels) or not origin.teacher:
         return None
-    identity = teacher_files.identify(origin.teacher)
-    ignored = _NOT_IN_ROWS | (_AFTER_DECODING - type(source).model_fields.keys())
+    identity = teacher_files.identify(origin.teacher, recipe.depends)
+    is_function = teacher_files.is_function(origin.teacher)  # It sees the rows after `preprocess`.
+    unseen = {"seed", "codecs"} if is_function else _AFTER_DECODING
+    ignored = _NOT_IN_ROWS | (unseen - type(source).model_fields.keys())
     predictions = of(
         raw_input,
         {key: value for key, value in registry.as_json(recipe, source).items() if key not in ignored},
-        origin.model_dump(mode="json", exclude=_NOT_IN_PREDICTIONS, exclude_defaults=True),
-        identity.fingerprint,
-        _contents([recipe.labelled]),
+        origin.model_dump(mode="json", exclude=NOT_IN_PREDICTIONS, exclude_defaults=True),
+        [identity.fingerprint, *(plugins.source_checksum(path) for path in recipe.plugins if is_function)],
+        contents([recipe.labelled]),
         classes,
     )
     return {**identity._asdict(), "predictions": f"predictions/{predictions}"}
@@ -112,7 +114,7 @@ def _analysis_code(recipe: Recipe) -> list[str | None]:
     return [*versions, plugins.source_checksum(recipe.analysis.preprocessing_fn)]
 
 
-def _contents(urls: Iterable[str | None]) -> list[str | None]:
+def contents(urls: Iterable[str | None]) -> list[str | None]:
     return [url and _checksum(url) for url in urls]
 
 

@@ -1,9 +1,11 @@
 """The base of every group of recipe keys, and the groups that sources share with the pipeline."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
 
+from beam_jobs.formats import keylists
 from prebatch import storage
 
 HUB = "hf://"
@@ -31,8 +33,31 @@ def _existing(url: str) -> str:
 SideFile = Annotated[str, pydantic.AfterValidator(_existing)]
 
 
+def is_function(teacher: str) -> bool:
+    """`package.module:function` or `file.py:function`."""
+    return bool(re.fullmatch(r"([\w.]+|.+\.py):[A-Za-z_][\w.]*", teacher))
+
+
 def _teacher(text: str) -> str:
-    return text if text.startswith(HUB) else _existing(text)
+    file, _, name = text.rpartition(":")
+    if is_function(text) and file.endswith(".py"):
+        return f"{_existing(file)}:{name}"
+    return text if text.startswith(HUB) or is_function(text) else _existing(text)
+
+
+def _class_map(value: Any) -> Any:
+    """A file has a line for each of the teacher's classes, with `-` for one that the dataset lacks."""
+    if isinstance(value, str):
+        lines = keylists.lines(keylists.read_text(_existing(value)).rstrip())
+        return [None if line in ("", "-") else line for line in lines]
+    if isinstance(value, dict):
+        if stray := [key for key in value if not str(key).isdecimal()]:
+            raise ValueError(f"its keys are the numbers of the teacher's classes, from 0, not {stray[0]!r}")
+        return {str(int(key)): value[key] for key in sorted(value, key=int)}
+    return value
+
+
+_Class = pydantic.StrictInt | str | None
 
 
 def _three(value: Any) -> Any:
@@ -73,6 +98,8 @@ class PseudoLabels(Settings):
     signature: str | None = None
     output: str | None = None
     top_k: Annotated[int, pydantic.Field(ge=1, le=1000)] | None = None
+    class_map: Annotated[list[_Class] | dict[str, _Class] | None, pydantic.BeforeValidator(_class_map)] = None
+    scores: Literal["auto", "logits", "probabilities"] = "auto"
 
     min_confidence: Annotated[float, pydantic.Field(ge=0, le=1)] | None = None
     max_per_class: pydantic.PositiveInt | None = None
@@ -85,6 +112,11 @@ class PseudoLabels(Settings):
     def _has_one_origin(self) -> Self:
         if sum(origin is not None for origin in (self.table, self.teacher, self.label_key)) != 1:
             raise ValueError("set exactly one of table, teacher and label_key")
+        if not self.teacher and (self.top_k or self.class_map is not None):
+            raise ValueError("top_k and class_map need a teacher")
+        of_crops = self.views != "center" or self.image_size or self.resize_small or self.value_range or self.bgr
+        if self.teacher and is_function(self.teacher) and of_crops:
+            raise ValueError("a function gets rows as they are stored: leave out views, sizes, value_range and bgr")
         return self
 
     @pydantic.model_validator(mode="after")

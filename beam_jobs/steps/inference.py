@@ -1,17 +1,14 @@
 """Runs the teacher through Beam's RunInference, which loads it once in each worker process."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import apache_beam as beam
 from apache_beam.ml.inference.base import ModelHandler, RunInference
 
+from beam_jobs.labels.teacher.teachers import Teacher
 from beam_jobs.steps import predict
 from beam_jobs.steps.job import Job, Task
-from transforms import quiet_import
-
-if TYPE_CHECKING:
-    from beam_jobs.labels.teacher.labeller import Labeller
 
 
 def run_teacher(job: Job, tasks: list[Task]) -> beam.PTransform:
@@ -30,13 +27,13 @@ class _Handler(ModelHandler):
         super().__init__(min_batch_size=1, max_batch_size=1)
         self._job, self._total_bytes = job, total_bytes
 
-    def load_model(self) -> "Labeller":
+    def load_model(self) -> Teacher:
         job = self._job
         with job.channel.working():
             job.channel.check()  # Stops here if another worker has failed.
-            module = quiet_import.with_tensorflow("beam_jobs.labels.teacher.labeller")
-            return module.Labeller(job.provenance["teacher"]["location"], job.recipe.pseudo_labels, job.classes)
+            assert job.recipe.pseudo_labels
+            return Teacher(job.provenance["teacher"]["location"], job.recipe.pseudo_labels, job.classes)
 
-    def run_inference(self, batch: Sequence[Task], model: "Labeller", inference_args: Any = None) -> list[str]:
+    def run_inference(self, batch: Sequence[Task], model: Teacher, inference_args: Any = None) -> list[str]:
         with self._job.channel.working():
             return [predict.predict_unit(task, self._job, model, self._total_bytes) for task in batch]

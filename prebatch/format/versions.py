@@ -1,17 +1,16 @@
 """Writes the files that make a new version of a dataset. None of them changes a file that is there."""
 
 import dataclasses
-import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import xxhash
 
 from prebatch import storage
 from prebatch.format import index, pages, selection
 from prebatch.format import manifest as manifests
-from prebatch.format.columns import Spec, spec_to_json
+from prebatch.format.columns import Spec
+from prebatch.format.fingerprints import fingerprint_of
 from prebatch.format.manifest import Manifest, StoredFile
 from prebatch.format.splits import Group, Segment, Split
 
@@ -88,7 +87,7 @@ class Draft:
             folders = tuple(f"{path}/" for path in result.artifacts.values())
             files = {path: file for path, file in self.files.items() if path in used or f"{path}/".startswith(folders)}
             result = dataclasses.replace(result, files=files)
-        return result if "fingerprint" in fields else dataclasses.replace(result, fingerprint=_fingerprint(result))
+        return result if "fingerprint" in fields else dataclasses.replace(result, fingerprint=fingerprint_of(result))
 
     def _index(self, name: str, spec: Spec, shards: Mapping[str, tuple[StoredFile, np.ndarray]]) -> str:
         tables = []
@@ -104,22 +103,3 @@ def visible_rows(root: str, manifest: Manifest, segment: Segment) -> np.ndarray:
     if segment.selection is None:
         return np.ones(segment.stored, bool)
     return selection.from_bytes(manifests.read_file(root, manifest, segment.selection), segment.stored)
-
-
-def _fingerprint(manifest: Manifest) -> str:
-    """Follows what a reader sees, and not where it lies or how it came about."""
-
-    def content(segment: Segment, columns: Spec) -> list[str]:
-        places = sorted({segment.holder(name) for name in columns} - {0})
-        paths = [*segment.shards, *(path for place in places for path in segment.groups[place - 1].shards)]
-        return [manifest.files[path].checksum for path in (*paths, segment.selection) if path]
-
-    splits = {
-        name: [
-            split.stored_batch,
-            spec_to_json(split.columns),
-            [content(s, split.columns) for s in split.all_segments()],
-        ]
-        for name, split in manifest.splits.items()
-    }
-    return xxhash.xxh3_128_hexdigest(json.dumps([manifest.classes, splits], sort_keys=True).encode())

@@ -5,7 +5,7 @@ import re
 import numpy as np
 
 from prebatch.format.manifest import Manifest, Split
-from prebatch.report import charts, documents
+from prebatch.report import charts, documents, thresholds
 from prebatch.report.cards import Cards, class_name
 from prebatch.report.markup import Html, clipped, joined, table, tag
 from prebatch.report.survey import Scan, Survey
@@ -37,7 +37,7 @@ def section(root: str, manifest: Manifest, name: str) -> Html:
             tag("h3", "Least confident pseudo-labels ", tag("span.note", f"in {_coverage(split, scan)}")),
             cards.grid(survey.rows(scan.positions[least].tolist())),
         ]
-    return joined([*parts, columns])
+    return joined([*parts, thresholds.section(root, manifest, split), columns])
 
 
 def _label_columns(split: Split, classes: list[str]) -> list[str]:

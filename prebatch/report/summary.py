@@ -5,7 +5,9 @@ from typing import Any
 
 from prebatch import storage
 from prebatch.format.manifest import Manifest, Split
-from prebatch.report import documents
+from prebatch.report import documents, thresholds
+
+_COLUMNS_NAMED = 20
 
 
 def as_json(manifest: Manifest) -> dict[str, Any]:
@@ -24,17 +26,17 @@ def as_text(root: str, manifest: Manifest, *, columns: bool) -> str:
         counts = split.read, split.examples, sum(split.filtered.values()), split.quarantined, len(split.shards)
         table.append([name, *(f"{count:,}" for count in counts), size_text(manifest.shard_bytes(split))])
         notes += (f"{name}: {note}" for note in _notes(split, columns))
+        if curve := thresholds.curve(split):
+            notes += (f"  {line}" for line in _aligned(curve))
+    if not columns:
+        names = list(dict.fromkeys(column for split in manifest.splits.values() for column in split.columns))
+        more = f" and {len(names) - _COLUMNS_NAMED:,} more" * (len(names) > _COLUMNS_NAMED)
+        notes.append(f"columns: {', '.join(names[:_COLUMNS_NAMED])}{more}")
     for name, counts_of in manifest.provenance.get("lists", {}).items():
         notes.append(f"{name} list: {counts_of['matched']:,} keys matched, {counts_of['unmatched']:,} unmatched")
     notes += (f"{name}: {storage.join(root, path)}" for name, path in manifest.artifacts.items())
 
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    lines = [
-        "  ".join(
-            [row[0].ljust(widths[0]), *(cell.rjust(width) for cell, width in zip(row[1:], widths[1:], strict=True))]
-        )
-        for row in table
-    ]
+    lines = _aligned(table)
     version = f"version {manifest.version}, " if manifest.version > 1 else ""
     classes = f", {len(manifest.classes):,} classes" if manifest.classes else ""
     return "\n".join(
@@ -55,6 +57,11 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
 
 
+def _aligned(table: list[list[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in table]
+
+
 def _notes(split: Split, columns: bool) -> list[str]:
     notes, labels = [], split.labels
     if columns:
@@ -73,6 +80,9 @@ def _notes(split: Split, columns: bool) -> list[str]:
         if labels["kept_scored"] not in (0, labels["scored"]):
             accuracy += f", {labels['kept_correct'] / labels['kept_scored']:.1%} on the {labels['kept_scored']:,} kept"
         notes.append(accuracy)
+    if dropped := labels.get("dropped"):
+        shown = (f"{row['key'][:60]!r} ({row['confidence']:.2f})" for row in dropped[:3])
+        notes.append(f"the most confident dropped rows are {', '.join(shown)}")
     if labels.get("unlabelled"):
         notes.append(f"{labels['unlabelled']:,} rows have no label (-1)")
     if (counts := labels.get("class_counts")) and (columns or split.training):

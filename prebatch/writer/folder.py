@@ -4,15 +4,13 @@ A generation is one folder below `data`, which one write fills.
 """
 
 import dataclasses
-import json
 import re
 from collections.abc import Callable, Collection, Container
-
-import xxhash
 
 from prebatch import storage
 from prebatch.errors import CorruptDataError, NoDatasetError, PrebatchError, UsageError
 from prebatch.format import manifest as manifests
+from prebatch.format.fingerprints import fingerprint_of as fingerprint_of
 from prebatch.format.manifest import Manifest
 from prebatch.format.verify import verify
 
@@ -22,10 +20,12 @@ STAGING = "_staging"
 _PARTIAL = r"(\.[0-9a-f]{12}\.partial)?"
 _STAGED = re.compile(
     rf"{STAGING}/[0-9a-f]{{32}}/"
-    rf"([0-9a-f-]+\.(rows|ledger)|[\w.-]+\.heartbeat|(plan|inputs)\.jsonl|go|failure|generation|transform/.+){_PARTIAL}"
+    rf"([0-9a-f-]+\.(rows|ledger)|[\w.-]+\.heartbeat|(plan|inputs)\.jsonl|go|failure|generation|transform/.+"
+    rf"|built\.json|classes\.txt){_PARTIAL}"
 )
 _DATA = re.compile(
-    rf"data/[0-9a-f]{{32}}/([\w.-]+-\d+-of-\d+\.arrow(\.pages)?|[\w-]+\.index|quarantine\.jsonl|transform/.+){_PARTIAL}"
+    r"data/[0-9a-f]{32}/([\w.-]+(-\d+-of-|\.)\d+\.arrow(\.pages)?|[\w.-]+\.index|[\w.-]+\.\d+\.(entries|selection)"
+    rf"|quarantine\.jsonl|(record|tokenizer|manifest-\d+)\.json|transform/.+){_PARTIAL}"
 )
 _CLAIM = re.compile(rf"{STAGING}/([0-9a-f]{{32}})/generation")
 _UNFINISHED_MANIFEST = re.compile(r"manifest\.json\.[0-9a-f]{12}\.partial")
@@ -48,15 +48,6 @@ def generations(manifest: Manifest | None) -> list[str]:
     return sorted({path.split("/")[1] for path in manifest.files}) if manifest else []
 
 
-def fingerprint_of(manifest: Manifest) -> str:
-    """Follows the content: the same rows in the same order give the same one, wherever they are written."""
-    digest = xxhash.xxh3_128(json.dumps([manifest.order_version, manifest.classes]).encode())
-    for name, split in sorted(manifest.splits.items()):
-        checksums = [manifest.files[path].checksum for path in (split.index, *split.shards)]
-        digest.update(json.dumps([name, split.stored_batch, checksums]).encode())
-    return digest.hexdigest()
-
-
 def is_whole(output: str, manifest: Manifest, thorough: bool = False) -> bool:
     """Whether every file has its size or, if `thorough`, its checksum."""
     if thorough:
@@ -71,8 +62,8 @@ def is_whole(output: str, manifest: Manifest, thorough: bool = False) -> bool:
 
 def claim(output: str, generation: str) -> None:
     """Notes that a generation's files are this folder's own, to delete once no manifest needs them."""
-    if storage.stat(url := storage.join(output, STAGING, generation, "generation")) is None:
-        storage.write(url, b"")
+    if not is_claimed(output, generation):
+        storage.write(storage.join(output, STAGING, generation, "generation"), b"")
 
 
 def publish(output: str, manifest: Manifest, replaces: Collection[str]) -> Manifest:
@@ -91,6 +82,23 @@ def publish(output: str, manifest: Manifest, replaces: Collection[str]) -> Manif
     manifest = dataclasses.replace(manifest, provenance={**manifest.provenance, "replaced": previous})
     manifests.write(output, manifest)
     return manifest
+
+
+def publish_change(output: str, manifest: Manifest, before: Manifest) -> None:
+    """Makes it the version after `before`. Files that it no longer lists are left for `clear`."""
+    if manifests.to_bytes(manifests.read(output)) != manifests.to_bytes(before):
+        raise PrebatchError(f"Another command changed {output} meanwhile, so this one changed nothing. Run it again.")
+    new = {path: file for path, file in manifest.files.items() if path not in before.files}
+    if not is_whole(output, dataclasses.replace(manifest, files=new)):
+        raise PrebatchError(f"Files of the new version were removed from {output}, so it was not published. Try again.")
+    unlisted = {path.split("/")[1] for path in before.files.keys() - manifest.files.keys()}
+    for generation in unlisted.union(_previous(before)).difference(_previous(manifest)):
+        claim(output, generation)
+    manifests.write(output, manifest)
+
+
+def is_claimed(output: str, generation: str) -> bool:
+    return storage.stat(storage.join(output, STAGING, generation, "generation")) is not None
 
 
 def clear_staging(output: str, name: str) -> None:

@@ -1,3 +1,4 @@
+import gzip
 import json
 
 import numpy as np
@@ -93,3 +94,9 @@ def test_class_names_that_are_numbers(tmp_path):
 def test_check_refuses_a_wrong_header(tmp_path, text, message):
     with pytest.raises(InputError, match=message):
         prediction_tables.check(str(saved(tmp_path, text)))
+
+
+def test_labels_in_the_names_of_folders_and_an_empty_part(tmp_path):
+    pq.write_to_dataset(pa.table(EXPECTED), tmp_path, ["label"])
+    (tmp_path / "part-9.csv.gz").write_bytes(gzip.compress(b""))
+    assert read(tmp_path) == {name: values[::-1] for name, values in EXPECTED.items()}

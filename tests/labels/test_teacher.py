@@ -101,7 +101,8 @@ def test_only_rows_that_need_a_label_reach_the_teacher(photos, teacher, tmp_path
 def test_unlabelled_images_alone_are_labelled_where_there_is_no_list(photos, teacher, tmp_path):
     teachers.write_photo(tmp_path / "extra/new.png", 5)
     manifest = label(photos, tmp_path / "out", teacher, {"unlabelled": tmp_path / "extra"})
-    assert table_of(tmp_path / "out", manifest)["key"] == ["new.png"]
+    assert table_of(tmp_path / "out", manifest)["key"].count("new.png") == 1
+    assert manifest.splits["train"].labels["scored"] == 12
 
 
 def test_hidden_labels_leave_no_trace_in_the_dataset(photos, teacher, tmp_path):

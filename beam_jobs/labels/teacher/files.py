@@ -3,11 +3,14 @@
 import contextlib
 import importlib.util
 import os
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import xxhash
 
+from beam_jobs.recipe import plugins
 from beam_jobs.recipe.settings import HUB
+from beam_jobs.recipe.settings import is_function as is_function
 from prebatch import storage
 from prebatch.errors import InputError, UsageError
 from prebatch.storage import folders
@@ -22,7 +25,11 @@ class Identity(NamedTuple):
     fingerprint: str  # Of the content, so that moving or copying a model keeps its predictions.
 
 
-def identify(teacher: str) -> Identity:
+def identify(teacher: str, depends: Sequence[str] = ()) -> Identity:
+    """A function is known by its code, and by the files that `depends` names, such as its weights."""
+    if is_function(teacher):
+        parts = [teacher.rpartition(":")[2], plugins.source_checksum(teacher), *map(_checksum, depends)]
+        return Identity(teacher, xxhash.xxh3_128_hexdigest(" ".join(parts).encode()))
     if teacher.startswith(HUB):
         folder = _download(teacher)
         return Identity(f"{teacher.partition('@')[0]}@{os.path.basename(folder)}", _checksum(folder))
@@ -31,9 +38,15 @@ def identify(teacher: str) -> Identity:
     is_keras = found and not found.is_folder and is_keras_file(location)
     if not is_keras and not (found and found.is_folder and storage.stat(storage.join(location, SAVED_MODEL))):
         raise UsageError(
-            f"The teacher {teacher} is not a .keras file, a folder with {SAVED_MODEL} in it, or hf://owner/model."
+            f"The teacher {teacher} is not a .keras file, a folder with {SAVED_MODEL} in it, or hf://owner/model. "
+            "For a function, write module:function or file.py:function."
         )
     return Identity(location, _checksum(location))
+
+
+def needed(location: str) -> list[str]:
+    """The files that a worker must reach."""
+    return [] if location.startswith(HUB) or (is_function(location) and ".py:" not in location) else [location]
 
 
 def is_keras_file(location: str) -> bool:

@@ -1,0 +1,145 @@
+"""Any teacher behind one interface: from rows to a class, a confidence and soft labels for each."""
+
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from beam_jobs.labels import deciding
+from beam_jobs.labels.teacher import files, views
+from beam_jobs.labels.teacher.class_maps import ClassMap
+from beam_jobs.recipe import plugins
+from beam_jobs.recipe.settings import PseudoLabels
+from prebatch.errors import InputError, UsageError
+from prebatch.format.columns import Spec
+from transforms import quiet_import
+
+Row = Mapping[str, Any]
+
+
+class Teacher:
+    """Making one loads the model. Threads can share it."""
+
+    def __init__(self, location: str, settings: PseudoLabels, classes: Sequence[str] | None) -> None:
+        self._settings, self._map = settings, ClassMap(settings, classes)
+        self._model: _Function | _Network
+        if files.is_function(location):
+            self._model = _Function(location, settings)
+        else:
+            self._model = _Network(location, settings, None if settings.class_map else classes)
+        self.rows_at_once, self.description = self._model.rows_at_once, self._model.description
+
+    def reads(self, columns: Spec) -> list[str]:
+        """A teacher never sees a label."""
+        if isinstance(self._model, _Network):
+            return [name for name in ("key", "image") if name in columns]
+        return [name for name in columns if name not in ("label", *deciding.PSEUDO_COLUMNS)]
+
+    def look(self, row: Row) -> Any:
+        """The work on one row, which needs no model."""
+        return self._model.look(row)
+
+    def predict(self, keys: Sequence[str], looked: list[Any]) -> np.ndarray:
+        """An array of `deciding.predicted_fields`."""
+        return self._predictions(keys, self._model.logits(looked))
+
+    def predict_batch(self, batch: Mapping[str, np.ndarray]) -> np.ndarray:
+        keys = list(batch["key"])
+        if isinstance(self._model, _Function):
+            return self._predictions(keys, self._model.logits_of_batch(dict(batch)))
+        return self.predict(keys, [self.look(row) for row in rows_of(batch)])
+
+    def _predictions(self, keys: Sequence[str], logits: np.ndarray) -> np.ndarray:
+        if (broken := ~np.isfinite(logits.max(axis=1))).any():
+            raise InputError(
+                f"The teacher gives NaN or infinite scores for {keys[broken.argmax()]!r}. Check its weights."
+            )
+        weights = np.exp(logits - logits.max(axis=1, keepdims=True))
+        shares = self._map.apply(weights / weights.sum(axis=1, keepdims=True))
+        found = np.zeros(len(keys), deciding.predicted_fields(self._settings))
+        found["prediction"], found["confidence"] = shares.argmax(axis=1), shares.max(axis=1).clip(0, 1)
+        if count := self._settings.top_k:
+            if count > shares.shape[1]:
+                raise UsageError(f"pseudo_labels.top_k is {count}, but there are only {shares.shape[1]} classes.")
+            found[deciding.TOP_LABELS] = best = np.argsort(-shares, axis=1, kind="stable")[:, :count]
+            found[deciding.TOP_SCORES] = np.take_along_axis(shares, best, axis=1).clip(0, 1)
+        return found
+
+
+def rows_of(batch: Mapping[str, np.ndarray]) -> list[Row]:
+    return [dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True)]
+
+
+class _Network:
+    """A TensorFlow or Keras model, which sees crops of `image`."""
+
+    def __init__(self, location: str, settings: PseudoLabels, classes: Sequence[str] | None) -> None:
+        module = quiet_import.with_tensorflow("beam_jobs.labels.teacher.labeller")
+        self._labeller = module.Labeller(location, settings, classes)
+        self.rows_at_once, self.description = self._labeller.photos_at_once, self._labeller.description
+
+    def look(self, row: Row) -> np.ndarray:
+        image = row.get("image")
+        if not (
+            isinstance(image, np.ndarray)
+            and image.dtype == np.uint8
+            and image.ndim > 1
+            and image.shape[2:] in ((), (1,), (3,))
+        ):
+            found = "absent" if image is None else f"{np.asarray(image).dtype} {list(np.shape(image))}"
+            raise UsageError(
+                f"A teacher needs a uint8 `image`, RGB or grey, but for {row['key']!r} it is {found}. "
+                "For other rows, give a function as the teacher."
+            )
+        pixels = np.atleast_3d(image)
+        return self._labeller.views_of(pixels if pixels.shape[2] == 3 else pixels.repeat(3, axis=2))
+
+    def logits(self, looked: list[np.ndarray]) -> np.ndarray:
+        return self._labeller.logits(np.stack(looked)).mean(axis=1, dtype=np.float64)
+
+
+class _Function:
+    """The user's own: a function that returns a callable from a batch to scores."""
+
+    def __init__(self, location: str, settings: PseudoLabels) -> None:
+        self._location, self._settings, self._lock = location, settings, threading.Lock()
+        make = plugins.load(location)
+        self._call = make() if callable(make) else None
+        if not callable(self._call):
+            raise UsageError(
+                f"The teacher {location} must take no arguments, and return a function from a batch to scores."
+            )
+        self.rows_at_once, self.description = settings.batch_size, {"outputs": settings.scores}
+        self._gives_logits = settings.scores == "logits"
+
+    def look(self, row: Row) -> Row:
+        return row
+
+    def logits(self, looked: list[Row]) -> np.ndarray:
+        return self.logits_of_batch({name: _stacked([row[name] for row in looked]) for name in looked[0]})
+
+    def logits_of_batch(self, batch: dict[str, np.ndarray]) -> np.ndarray:
+        count = len(batch["key"])
+        with self._lock:  # A user's model need not be safe for threads.
+            given = self._call(batch)  # type: ignore[misc]
+        scores = np.asarray(given, np.float64)
+        if scores.ndim != 2 or len(scores) != count:
+            raise UsageError(
+                f"The teacher {self._location} must give scores of the shape [rows, classes], but for {count} rows it "
+                f"gave {list(scores.shape)}. With scikit-learn, use predict_proba."
+            )
+        if self._settings.scores == "auto" and not views.are_probabilities(scores):
+            self._gives_logits = True
+        logits = scores if self._gives_logits else views.logits_of(scores)
+        return logits[:, int(self._settings.background_class) :]
+
+
+def _stacked(values: list[Any]) -> np.ndarray:
+    """Text, bytes and lists of any length make an array of objects, as in the reader's batches."""
+    if isinstance(values[0], np.generic | np.ndarray):
+        return np.stack(values)
+    found = np.empty(len(values), object)
+    for place, value in enumerate(values):
+        found[place] = getattr(value, "values", value)
+    return found

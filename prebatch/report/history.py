@@ -1,0 +1,76 @@
+"""What `prebatch history` prints: what each version of a dataset changed."""
+
+import argparse
+import json
+from typing import Any
+
+from prebatch import storage
+from prebatch.format import manifest as manifests
+from prebatch.format.manifest import Manifest
+from prebatch.report import summary
+
+
+def add_command(commands: Any) -> None:
+    history = commands.add_parser("history", help="say what each version of a dataset changed")
+    history.add_argument("dataset", metavar="DIR", help="a dataset's folder or URL")
+    history.add_argument("--json", action="store_true", help="print a JSON list instead of text")
+    history.set_defaults(run=_history)
+
+
+def versions(manifest: Manifest) -> list[dict[str, Any]]:
+    """One entry for each version, from the first. `kept` says whether it can still be opened."""
+    now = {name: split.examples for name, split in manifest.splits.items()}
+    first = {
+        "version": 1,
+        "command": "build" if "source" in manifest.recipe else "write",
+        "input": manifest.provenance.get("input"),
+        "examples": manifest.history[0].get("examples_before", {}) if manifest.history else now,
+    }
+    return [
+        {**entry, "kept": entry["version"] == manifest.version or str(entry["version"]) in manifest.earlier}
+        for entry in (first, *manifest.history)
+    ]
+
+
+def as_text(manifest: Manifest) -> str:
+    lines = []
+    for entry in versions(manifest):
+        head = [
+            f"version {entry['version']}",
+            entry.get("time"),
+            _command(entry),
+            None if entry["kept"] else "(compacted away)",
+        ]
+        facts = _counts(entry.get("examples", {}), entry.get("examples_before"))
+        if entry.get("columns"):
+            facts.append(f"columns {', '.join(entry['columns'])}")
+        if entry.get("predicted"):
+            facts.append(f"the teacher ran on {entry['predicted']:,} rows")
+        if "bytes_written" in entry:
+            facts.append(f"wrote {summary.size_text(entry['bytes_written'])}")
+        lines += ["  ".join(filter(None, head)), f"    {'; '.join(facts)}"]
+    return summary.printable("\n".join(lines))
+
+
+def _command(entry: dict[str, Any]) -> str:
+    words = [entry.get("command", "change")]
+    for flag in ("input", "table", "keys"):
+        values = entry.get(flag) or []
+        words += (f"--{flag} {value}" for value in (values if isinstance(values, list) else [values]))
+    for key, value in entry.get("set", {}).items():
+        words.append(f"--set {key}={value if isinstance(value, str) else json.dumps(value)}")
+    return " ".join(words)
+
+
+def _counts(now: dict[str, int], before: dict[str, int] | None) -> list[str]:
+    found = []
+    for name in {**now, **(before or {})}:
+        count = now.get(name, 0)
+        difference = 0 if before is None else count - before.get(name, 0)
+        found.append(f"{name} {count:,}" + f" ({difference:+,})" * bool(difference))
+    return found
+
+
+def _history(arguments: argparse.Namespace) -> None:
+    manifest = manifests.read(storage.absolute(arguments.dataset))
+    print(json.dumps(versions(manifest), indent=2) if arguments.json else as_text(manifest))
