@@ -55,6 +55,7 @@ class Runner:
         if kind not in _RUNNERS:
             raise unknown("runner", given["runner"], (f"{name.capitalize()}Runner" for name in _RUNNERS))
         self.is_local = kind in _LOCAL_RUNNERS
+        self.is_portable = not self.is_local and kind != "dataflow"
         self.template: str | None = given["template_location"] if kind == "dataflow" else None
         self._workers = given["direct_num_workers"] or threads.cores()
         if self._workers < 0:

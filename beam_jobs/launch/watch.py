@@ -4,9 +4,11 @@ import contextlib
 import contextvars
 import os
 import signal
+import sys
 import threading
 import time
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from beam_jobs.launch import progress, supervisor
@@ -19,6 +21,7 @@ from prebatch.errors import PrebatchError, describe
 from prebatch.writer import locks
 
 _GRACE_SECONDS = 3  # For workers to notice that the job has been stopped.
+_ATTEMPTS = 4  # A Flink job ends when it loses a worker, and its own retries would go on using the dead one.
 
 
 def run(
@@ -38,10 +41,15 @@ def run(
     heartbeats, bars, errors = Heartbeats(channel), Bars(channel.interval), list[BaseException]()
 
     def work() -> None:
-        try:
-            runner.run(construct, input_bytes)
-        except BaseException as error:
-            errors.append(error)
+        for attempts_left in reversed(range(_ATTEMPTS if runner.is_portable else 1)):
+            try:
+                return runner.run(construct, input_bytes)
+            except BaseException as error:
+                if not attempts_left or isinstance(error, PrebatchError) or channel.failure() or not channel.is_on():
+                    return errors.append(error)
+                if show_progress:
+                    print("The job lost a worker. Starting it again, with the work that is done.", file=sys.stderr)
+        return None
 
     def look() -> None:
         heartbeats.look()
@@ -52,14 +60,14 @@ def run(
 
     # In a thread that can be left behind: the local runner waits for every worker, even one that hangs.
     thread = threading.Thread(target=contextvars.copy_context().run, args=[work], name="beam", daemon=True)
-    with quiet(), contextlib.closing(bars):
+    with quiet(), _lost_workers() as lost, contextlib.closing(bars):
         try:
             thread.start()
             pause = channel.interval
             while not heartbeats.is_stopped and not _ends(thread, pause):
                 started = time.monotonic()
                 look()
-                if runner.is_local and heartbeats.orphaned():
+                if runner.is_local and (lost or heartbeats.orphaned()):
                     channel.stop(_died(heartbeats.orphaned()))
                 pause = max(channel.interval, 10 * (time.monotonic() - started))  # A large job has long listings.
             look()
@@ -72,7 +80,26 @@ def run(
                 if not _ends(thread, _GRACE_SECONDS) and runner.is_local:
                     _kill_workers(heartbeats)
     if is_stopped and (errors or thread.is_alive()):
-        _raise(channel, heartbeats, errors[0] if errors else None)
+        _raise(channel, heartbeats, errors[0] if errors else None, bool(lost))
+
+
+@contextlib.contextmanager
+def _lost_workers() -> Iterator[list[BaseException]]:
+    """The local runner tells of a worker process that dies only by letting its own threads die, with tracebacks."""
+    lost, before = list[BaseException](), threading.excepthook
+
+    def hook(failure: Any) -> None:
+        files = [frame.filename for frame in traceback.extract_tb(failure.exc_traceback)]
+        if "Worker subprocess exited" in str(failure.exc_value):
+            lost.append(failure.exc_value)
+        if os.environ.get("PREBATCH_DEBUG") or not any("apache_beam" in file for file in files):
+            before(failure)
+
+    threading.excepthook = hook
+    try:
+        yield lost
+    finally:
+        threading.excepthook = before
 
 
 def _ends(thread: threading.Thread, seconds: float) -> bool:
@@ -80,12 +107,12 @@ def _ends(thread: threading.Thread, seconds: float) -> bool:
     return not thread.is_alive()
 
 
-def _raise(channel: Channel, heartbeats: Heartbeats, error: BaseException | None) -> None:
+def _raise(channel: Channel, heartbeats: Heartbeats, error: BaseException | None, has_lost_workers: bool) -> None:
     if error and os.environ.get("PREBATCH_DEBUG"):
         raise error
     if reason := channel.failure():
         raise PrebatchError(reason) from error
-    if orphaned := heartbeats.orphaned():
+    if (orphaned := heartbeats.orphaned()) or has_lost_workers:
         raise PrebatchError(_died(orphaned)) from error
     if error is None:
         raise PrebatchError("The job was stopped by another build into the same folder.")

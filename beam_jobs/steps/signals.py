@@ -62,11 +62,15 @@ class Channel:
         """Workers go on for as long as this file exists."""
         storage.write(storage.join(self.folder, GO), b"")
 
-    def check(self) -> None:
+    def is_on(self) -> bool:
         """A store that does not answer is no reason to stop."""
         with storage.patient(0), contextlib.suppress(OSError, PrebatchError):
-            if storage.stat(storage.join(self.folder, GO)) is None:
-                raise Stopped
+            return storage.stat(storage.join(self.folder, GO)) is not None
+        return True
+
+    def check(self) -> None:
+        if not self.is_on():
+            raise Stopped
 
     def stop(self, reason: str | None = None) -> None:
         if reason:
