@@ -19,7 +19,7 @@ def main() -> None:
             ds = loops.written(pathlib.Path(folder) / "rows", shape, arguments.megabytes << 20)
             plain, loader = ds.train(loops.BATCH), prebatch.torch.train(ds, loops.BATCH)
             with plain, loader:
-                base, ratio = loops.compared(plain, loader, 2 * len(ds), arguments.rounds)
+                base, ratio = loops.compared(plain, loader, 4 * len(ds), arguments.rounds)
         figure = f"{ratio:.2f} x `ds.train`'s {base:.3g} µs"
         print(f"| `prebatch.torch.train`, CPU a row, {title} | {figure} | at most 1.1 x |", flush=True)
 

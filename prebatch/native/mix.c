@@ -122,7 +122,8 @@ static PyObject *mix_deal(PyObject *self, PyObject *arguments) {
         Py_END_ALLOW_THREADS
     }
     for (int i = 0; i < BUFFERS; i++) PyBuffer_Release(b + i);
-    return count == -2 ? PyErr_NoMemory() : count < 0 ? refuse("the window is out of bounds") : PyLong_FromLongLong(count);
+    if (count == -2) return PyErr_NoMemory();
+    return count < 0 ? refuse("the window is out of bounds") : PyLong_FromLongLong(count);
 }
 
 PyMethodDef mix_methods[] = {

@@ -50,8 +50,6 @@ class Plan:
         with contextlib.closing(iter(loop)) as steps:
             if any(feed.ops for feed in sides):
                 yield from threads.mapped(converted, steps, self.threads)
-            elif len(sides) == 1 and not moved[0] and all(map(is_numeric, sides[0].blank.values())):
-                yield from tensors.from_plain_batches(steps)
             else:
                 yield from map(converted, steps)
 

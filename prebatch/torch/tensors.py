@@ -22,16 +22,6 @@ def from_arrays(batch: Batch, channels_first: Collection[str]) -> TensorBatch:
     return tensors
 
 
-def from_plain_batches(batches: Iterable[Batch]) -> Generator[TensorBatch]:
-    """For the reader's own numeric batches, which need no checks. With small rows, those would cost a tenth more."""
-    from_numpy = torch.from_numpy
-    batch: TensorBatch
-    for batch in batches:
-        for name, values in batch.items():
-            batch[name] = from_numpy(values)
-        yield batch
-
-
 def _tensors(values: np.ndarray) -> Any:
     if values.dtype.hasobject:
         return [_tensors(row) if isinstance(row, np.ndarray) else row for row in values]
