@@ -21,7 +21,7 @@ from prebatch.errors import PrebatchError, describe
 from prebatch.writer import locks
 
 _GRACE_SECONDS = 3  # For workers to notice that the job has been stopped.
-_ATTEMPTS = 4  # A Flink job ends when it loses a worker, and its own retries would go on using the dead one.
+_ATTEMPTS = 4  # A Flink job ends when it loses a worker, unless its cluster is set up to restart it.
 
 
 def run(
