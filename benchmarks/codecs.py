@@ -5,6 +5,7 @@ import collections
 import functools
 import itertools
 import pathlib
+import subprocess
 import tempfile
 import time
 from collections.abc import Callable
@@ -17,7 +18,7 @@ import simplejpeg
 
 import prebatch
 from benchmarks import photos as files
-from benchmarks.measure import cpu_seconds
+from benchmarks.measure import PREBATCH, cpu_seconds
 from transforms.images import decode_rgb
 
 BATCH = 128
@@ -28,7 +29,7 @@ TARGETS = {"blocks": "48 KB; 37.5 dB; 0.2 x `jpeg`", "jpeg 90": "1.2 x a bare de
 
 def reader(ds: prebatch.Dataset) -> Callable[[], object]:
     """Each call reads an epoch of one training loop, so that its start is paid only in the first round."""
-    batches = iter(ds.train(BATCH, columns=["x"]))
+    batches = iter(ds.train(BATCH, columns=["image"]))
 
     def read_epoch() -> None:
         collections.deque(itertools.islice(batches, len(ds) // BATCH), 0)
@@ -48,11 +49,12 @@ def report(name: str, values: list[Any], codec: Any, count: int) -> None:
         ds = written(pathlib.Path(folder, "ours"), values, codec, count)
         shards = list(pathlib.Path(folder).rglob("*.arrow"))
         jobs: list[Callable[[], object]] = [reader(ds)]
-        kind, quality = ds.spec["x"].codec, ""
+        kind, quality = ds.spec["image"].codec, ""
         if kind in ("jpeg", "original"):
-            frames = [frame for shard in shards for frame in pa.ipc.open_file(shard).read_all()["x"].to_pylist()]
+            frames = [frame for shard in shards for frame in pa.ipc.open_file(shard).read_all()["image"].to_pylist()]
             frames = [frame for frame in frames if frame[:2] == b"\xff\xd8"]
-            jobs.append(functools.partial(decode_all, frames, np.empty(max(map(np.size, values)), np.uint8)))
+            largest = max(3 * np.prod(simplejpeg.decode_jpeg_header(frame)[:2]) for frame in frames)
+            jobs.append(functools.partial(decode_all, frames, np.empty(largest, np.uint8)))
         elif kind == "blocks":
             jobs.append(reader(written(pathlib.Path(folder, "jpeg"), values, "jpeg", count)))
         if kind in ("jpeg", "blocks"):
@@ -65,8 +67,16 @@ def report(name: str, values: list[Any], codec: Any, count: int) -> None:
 
 
 def written(folder: pathlib.Path, values: list[Any], codec: Any, count: int) -> prebatch.Dataset:
-    rows = ({"x": values[row % len(values)], "source": row % len(values)} for row in range(count))
-    prebatch.write(rows, str(folder), codecs={"x": codec} if codec else None, stored_batch=32)
+    if codec == "original":  # Only a build knows a photo's file.
+        (folder / "files/all").mkdir(parents=True)
+        for row in range(count):
+            (folder / f"files/all/{row}.jpg").write_bytes(values[row % len(values)])
+        paths = ["--input", str(folder / "files"), "--output", str(folder / "built")]
+        settings = ["--set", "codecs.image=original", "--set", 'preprocess=""']
+        subprocess.run([*PREBATCH, "build", "image_folder", *paths, *settings], check=True, capture_output=True)
+        return prebatch.open(folder / "built")
+    rows = ({"image": values[row % len(values)], "source": row % len(values)} for row in range(count))
+    prebatch.write(rows, str(folder), codecs={"image": codec} if codec else None, stored_batch=32)
     return prebatch.open(folder)
 
 
@@ -74,7 +84,7 @@ def psnr(ds: prebatch.Dataset, values: list[np.ndarray]) -> str:
     """The mean of the photos' own figures, and then the figure for all their pixels together."""
     errors = {}
     for batch in ds.eval(BATCH):
-        for pixels, source in zip(batch["x"][batch["_mask"]], batch["source"], strict=False):
+        for pixels, source in zip(batch["image"][batch["_mask"]], batch["source"], strict=False):
             errors[source] = cv2.norm(pixels, values[source], cv2.NORM_L2SQR) / pixels.size / 255**2
     each = np.array(list(errors.values())).clip(1e-10)
     return f"{-10 * np.log10(each).mean():.1f}; {-10 * np.log10(each.mean()):.1f}"
@@ -100,8 +110,8 @@ def main() -> None:
     parser.add_argument("--blocks", action="store_true", help="measure only the blocks codec")
     options = parser.parse_args()
 
-    photos = [decode_rgb(file) for file in files.load(options.photos, min(options.rows, 256))]
-    squeezed = [cv2.resize(photo, (256, 256), interpolation=cv2.INTER_AREA) for photo in photos]
+    photos = files.load(options.photos, min(options.rows, 256))
+    squeezed = [cv2.resize(decode_rgb(photo), (256, 256), interpolation=cv2.INTER_AREA) for photo in photos]
     prose = " ".join(options.text.read_text().split())
     texts = [prose[start : start + 1300] for start in range(0, len(prose), 1300)]  # As long as a film review.
 
