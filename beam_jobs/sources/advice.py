@@ -42,7 +42,8 @@ def other_recipe(input: str, source: str) -> str | None:
     except (PrebatchError, OSError):
         return None
     if kind:
-        return None if kind[1] == source else f"The input holds {kind[0]}, which the `{kind[1]}` recipe reads."
+        is_read = kind[1] == source or (source == "documents" and kind[1] in ("table", "text_lines"))
+        return None if is_read else f"The input holds {kind[0]}, which the `{kind[1]}` recipe reads."
     unread = next((name for name, ending in _NOT_READ.items() if _count(ending, names)), None)
     return unread and f"No recipe reads {unread} files. Load them in Python, and pass the rows to prebatch.write."
 

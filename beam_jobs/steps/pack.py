@@ -44,14 +44,13 @@ class Pack:
 
     def tasks(self, staged: Staged) -> list[Span]:
         size = max(GROUP_BYTES, _GROUP_BYTES_A_TOKEN * self._packer.sequence_length)
-        return [
-            span
-            for (kind, name), runs in sorted(staged.runs.items())
-            if kind == PART
-            for span in cuts.spans(
-                Cut.of(name, runs, staged.specs[Stream(ROWS, name)][0], stored_batch=1, shard_bytes=size), runs
-            )
-        ]
+        found = []
+        for (kind, name), runs in sorted(staged.runs.items()):
+            if kind == PART:
+                cut = Cut.of(name, runs, staged.specs[Stream(ROWS, name)][0], stored_batch=1, shard_bytes=size)
+                # A task holds its rows, which segment ids make twice as large as their documents.
+                found += cuts.spans(dataclasses.replace(cut, row_bytes=2 * cut.row_bytes), runs)
+        return found
 
     def run(self, span: Span, report: Report) -> Staged:
         tally = Tally()

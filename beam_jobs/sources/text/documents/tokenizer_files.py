@@ -94,8 +94,8 @@ def _download(location: str, names: Sequence[str]) -> dict[str, str]:
             paths[name] = huggingface_hub.hf_hub_download(model, name, revision=revision or None)
         except Exception as error:  # The client's own errors and its HTTP library's share no base class.
             if name == TOKENIZER or not isinstance(error, EntryNotFoundError):
-                reason = str(error).strip().partition("\n")[0][:200]
+                reason = str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".")[:200]
                 raise InputError(
-                    f"Cannot download {name} of {location}: {reason} Check the name and the network."
+                    f"Cannot download {name} of {location}: {reason}. Check the name and the network."
                 ) from None
     return paths
