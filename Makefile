@@ -4,14 +4,35 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 REQUIREMENTS := setup.py constraints.txt reader/requirements.txt
 JARS := .cache/flink
+TORCH := .cache/torch
+KERNELS := $(BIN)/python -m prebatch.native
 
-.PHONY: demo test test-install lint flink flink-jars bench
+.PHONY: demo check test test-install test-native test-torch torch lint flink flink-jars bench
 
 demo: .venv/installed
+	-$(KERNELS)
 	$(BIN)/prebatch demo
 
+# The quick tests: those that start neither Beam nor a framework.
+check: .venv/installed-dev
+	-$(KERNELS)
+	$(BIN)/pytest --numprocesses 2 --quick
+
 test: .venv/installed-dev
+	-$(KERNELS)
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# The C kernels under AddressSanitizer, and the reader without them.
+test-native: .venv/installed-dev
+	$(KERNELS)
+	$(BIN)/python -m tests.native.sanitize
+	PREBATCH_NATIVE=0 $(BIN)/pytest --numprocesses 2 tests/reader tests/format tests/ops
+
+test-torch: .venv/installed-dev torch
+	-$(KERNELS)
+	PYTHONPATH="$(CURDIR)" $(TORCH)/bin/python -m pytest tests/torch
+
+torch: $(TORCH)/installed
 
 test-install: .venv/installed-dev
 	$(BIN)/pytest -m install
@@ -28,7 +49,7 @@ flink: .venv/installed flink-jars
 flink-jars: $(JARS)/fetched
 
 bench: .venv/installed-dev .cache/peers/installed
-	$(BIN)/python -m prebatch.native
+	$(KERNELS)
 	$(BIN)/python -m benchmarks $(if $(PHOTOS),--photos "$(PHOTOS)") $(if $(ONLY),--only $(ONLY))
 
 $(BIN)/python:
@@ -50,13 +71,24 @@ $(JARS)/fetched: runner_configs/flink_server/pom.xml
 	touch $@
 
 # PyPI's PyTorch brings gigabytes of CUDA libraries, so conda-forge's CPU build is used where micromamba is there.
+define torch_environment
+	rm -rf $(1)
+	if command -v micromamba > /dev/null; then \
+		micromamba create --yes --quiet --prefix "$(CURDIR)/$(1)" --override-channels --channel conda-forge \
+			python=3.11 pip pytorch-cpu $(2); \
+	else $(PYTHON) -m venv $(1) && $(1)/bin/python -m pip install --quiet torch; fi
+endef
+
+# It also holds transformers, the oracle for chat templates, which needs an older tokenizers than .venv has.
+$(TORCH)/installed: reader/requirements.txt
+	$(call torch_environment,$(TORCH))
+	$(TORCH)/bin/python -m pip install --quiet --constraint constraints.txt --requirement $< hypothesis psutil pytest
+	$(TORCH)/bin/python -m pip install --quiet transformers==5.27.1 jinja2
+	touch $@
+
 # FFCV compiles against libopencv-dev and libturbojpeg0-dev. Where it fails, the results say that it is missing.
 .cache/peers/installed: benchmarks/peer-requirements.txt
-	rm -rf .cache/peers
-	if command -v micromamba > /dev/null; then \
-		micromamba create --yes --quiet --prefix "$(CURDIR)/.cache/peers" --override-channels --channel conda-forge \
-			python=3.11 pip pytorch-cpu 'torchvision=*=cpu*'; \
-	else $(PYTHON) -m venv .cache/peers; fi
+	$(call torch_environment,.cache/peers,'torchvision=*=cpu*')
 	.cache/peers/bin/python -m pip install --quiet --requirement $<
 	-.cache/peers/bin/python -m pip install --quiet --no-deps ffcv==1.0.2
 	touch $@

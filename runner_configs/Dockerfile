@@ -10,5 +10,8 @@ COPY --from=beam /opt/apache/beam /opt/apache/beam
 COPY . /src
 # Add `--build-arg EXTRAS=[hub]` for hf:// teachers. Install your plug-ins in an image based on this one.
 ARG EXTRAS=""
-RUN pip install --no-cache-dir --constraint /src/constraints.txt "/src${EXTRAS}" && rm -rf /src
+# The compiler is for prebatch's C kernels.
+RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev \
+    && pip install --no-cache-dir --constraint /src/constraints.txt "/src${EXTRAS}" \
+    && rm -rf /src /var/lib/apt/lists
 ENTRYPOINT ["/opt/apache/beam/boot"]

@@ -28,6 +28,30 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 
+class _NothingHeavy:
+    """Skips any test, or file of tests, at the moment that it would start Beam or a framework."""
+
+    def find_spec(self, name, path, target=None):
+        asker = sys._getframe(1)
+        while "importlib" in asker.f_code.co_filename:
+            asker = asker.f_back
+        is_ours = "site-packages" not in asker.f_code.co_filename or "_pytest" in asker.f_code.co_filename
+        if is_ours and name in ("apache_beam", "tensorflow", "jax", "keras", "datasets", "moto"):
+            pytest.skip(f"needs {name}", allow_module_level=True)
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--quick", action="store_true", help="leave out slow tests, and those that load Beam or a framework"
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("quick"):
+        config.option.markexpr = "not install and not slow"
+        sys.meta_path.insert(0, _NothingHeavy())
+
+
 @pytest.fixture(scope="session")
 def shared_data():
     """Real public files that may not be copied into this repository."""

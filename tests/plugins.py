@@ -2,12 +2,13 @@
 
 import os
 import pathlib
+import signal
 
 import numpy as np
 import pyarrow as pa
 
 from beam_jobs.source import Plan, Record, Rows, Source, Unit
-from prebatch import BadRecordError
+from prebatch import BadRecordError, storage
 
 DECODED = []
 
@@ -68,3 +69,10 @@ def recipe_file(folder):
     path = pathlib.Path(folder) / "counting.yaml"
     path.write_text("source: tests.plugins:Counting\n")
     return path
+
+
+def dies_once(example):
+    """Ends its worker's process the first time that any sees this row."""
+    if example["key"] == "3.txt:7" and storage.create(example["text"], b""):
+        os.kill(os.getpid(), signal.SIGKILL)
+    return True

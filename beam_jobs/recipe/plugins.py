@@ -5,6 +5,7 @@ import inspect
 import os
 import pkgutil
 import sys
+import threading
 from types import ModuleType
 from typing import Any
 
@@ -13,13 +14,16 @@ import xxhash
 from prebatch import storage
 from prebatch.errors import UsageError
 
+_LOADING = threading.RLock()  # Or a second thread would find a module that has only begun to run.
+
 
 def load(path: str) -> Any:
     """`package.module:name`, found among installed packages or in the working directory, or `file.py:name`."""
     location, _, name = path.rpartition(":")
     try:
         if location.endswith(".py"):
-            return getattr(_module_at(storage.absolute(location)), name)
+            with _LOADING:
+                return getattr(_module_at(storage.absolute(location)), name)
         if os.getcwd() not in sys.path:
             sys.path.append(os.getcwd())
         return pkgutil.resolve_name(path)

@@ -11,9 +11,11 @@ import pytest
 import prebatch
 from beam_jobs import build as building
 from beam_jobs.cli import main
+from beam_jobs.recipe import plugins
 from beam_jobs.source import Plan, Record, Source, Unit
 from beam_jobs.sources import registry
 from beam_jobs.steps import prepare, signals
+from prebatch import threads
 from tests import photos
 from tests.builds import build, read_rows
 
@@ -203,3 +205,8 @@ def test_a_list_over_the_limit_is_refused_unread(folder):
     for key in ("subset", "labelled", "classes"):
         with pytest.raises(prebatch.InputError, match="over the limit of 2 GB"):
             lines(folder, **{key: folder / "keys"})
+
+
+def test_threads_that_load_a_slow_plugin_file_at_once_all_get_it(tmp_path):
+    photos.write(tmp_path, {"slow.py": "import time\ntime.sleep(0.1)\nvalue = 7"})
+    assert list(threads.mapped(plugins.load, [f"{tmp_path}/slow.py:value"] * 3, 3)) == [7] * 3

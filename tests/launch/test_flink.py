@@ -3,7 +3,6 @@
 import os
 import pathlib
 import shutil
-import signal
 import socket
 import threading
 import time
@@ -19,7 +18,7 @@ from beam_jobs.io import ReadFromPrebatch, WriteToPrebatch
 from beam_jobs.launch import runners
 from prebatch import storage
 from runner_configs import flink_server
-from tests import photos, stores, tokenizing
+from tests import photos, plugins, stores, tokenizing
 from tests.builds import build, stored_bytes
 from tests.photos import SMALL, WNIDS
 from tests.writer.test_write import examples
@@ -135,17 +134,13 @@ def test_a_worker_s_error_reaches_the_user(tmp_path, on_flink):
         on_flink("image_folder", tmp_path / "raw", tmp_path / "out")
 
 
-def dies_once(example):
-    """Ends its worker's process the first time that any sees this row."""
-    if example["key"] == "3.txt:7" and storage.create(example["text"], b""):
-        os.kill(os.getpid(), signal.SIGKILL)
-    return True
-
-
 def test_an_outage_and_a_killed_worker_change_no_byte(tmp_path, bucket, on_flink):
     marker = tmp_path / "has died"
     photos.write(tmp_path / "raw", {f"{number}.txt": f"{marker}\n" * 50 for number in range(6)})
-    keys, output = {"filters": [f"{__file__}:dies_once"], "stored_batch": 8, "shard_bytes": 9000}, bucket.new_folder()
+    keys, output = (
+        {"filters": [f"{plugins.__file__}:dies_once"], "stored_batch": 8, "shard_bytes": 9000},
+        bucket.new_folder(),
+    )
     input, refused = bucket.upload(tmp_path / "raw"), []
 
     def outage():
