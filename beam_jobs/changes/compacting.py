@@ -62,7 +62,7 @@ def compact(dataset: Any, **running: Any) -> Outcome:
         record, files = change.record, change.files
         composed = compose.compose(files, record, len(change.classes or ()))
         views: dict[tuple[str, str], list[View]] = {}
-        sizes = {}
+        sizes: dict[str, int] = {}
         for name, shown in composed.views.items():
             role = record.shapes[name].role if name in record.shapes else TWIN
             for source in dict.fromkeys(view.stock.source for view in shown):
@@ -88,7 +88,7 @@ def _part_name(source: str, role: str, views: dict[tuple[str, str], list[View]],
 def _rewritten(
     change: Change, wanted: dict[str, tuple[list[View], int]], running: dict[str, Any]
 ) -> dict[str, Segment]:
-    files, staging, segments, parts, tasks = change.files, change.staging, {}, {}, []
+    files, staging, segments, parts, tasks = change.files, change.staging, {}, {}, list[Task]()
     for name, (views, stored_batch) in wanted.items():
         first = views[0].segment
         if not views[1:] and not (first.groups or first.selection) and list(first.columns) == list(views[0].columns):

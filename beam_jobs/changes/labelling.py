@@ -49,6 +49,7 @@ def label(dataset: Any, overrides: Mapping[str, Any] | None = None, *, force: bo
             name = origins.name_of(record.rules.pseudo_labels or {}, record.rules.depends)
             record.rules = dataclasses.replace(record.rules, teacher=name)
             _keep_predictions(change, lambda teacher: teacher != name)
+            folder.clear_staging(change.root, _checkpoints(change))
         _keep_predictions(change, lambda teacher: teacher == record.rules.teacher or teacher.startswith("model"))
         predicted = predict(change, training, running)
         record.rules = compose.with_caps(change.files, record)
@@ -90,7 +91,9 @@ def predict(change: Change, numbers: Collection[int], running: Mapping[str, Any]
     if not origin:
         return 0
     if origin.teacher and (table := _table_of_build(change)):
-        _join_table(change, [number for number in numbers if record.stocks[number].is_relabelled], table)
+        _join_table(
+            change, [number for number in numbers if record.rules.teacher in record.stocks[number].predictions], table
+        )
     wanted = {number: _unpredicted(change, record.stocks[number]) for number in numbers}
     wanted = {number: rows for number, rows in wanted.items() if rows.any()}
     if wanted and origin.table:
@@ -161,7 +164,7 @@ def _run_teacher(change: Change, wanted: Mapping[int, np.ndarray], running: Mapp
             "Run `prebatch label` with --force first, so that all rows have the same teacher."
         )
     segments = {number: change.record.stocks[number].segment for number in wanted}
-    checkpoints = storage.join(change.root, folder.STAGING, fingerprints.of(rules.teacher, change.classes))
+    checkpoints = storage.join(change.root, folder.STAGING, _checkpoints(change))
     phase = predicting.Predict(
         change.root, change.files.manifest, segments, checkpoints, identity.location, settings, change.generation
     )
@@ -173,7 +176,11 @@ def _run_teacher(change: Change, wanted: Mapping[int, np.ndarray], running: Mapp
         predicting.forget_teacher()
     for number in wanted:
         _fill(change, number, rechunked(phase.result(task) for task in tasks if task.stock == number))
-    folder.clear_staging(change.root, storage.name(checkpoints))  # Other weights may come under the same name.
+    folder.clear_staging(change.root, _checkpoints(change))  # Other weights may come under the same name.
+
+
+def _checkpoints(change: Change) -> str:
+    return fingerprints.of(change.record.rules.teacher, change.classes)
 
 
 def _fill(change: Change, number: int, fresh: Iterable[np.ndarray]) -> None:

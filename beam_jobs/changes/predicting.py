@@ -86,7 +86,8 @@ class Predict:
 
     def _url(self, task: Task) -> str:
         segment = self.segments[task.stock]
-        content = [self.manifest.files[holder.index].checksum for holder in (segment, *segment.groups)]
+        indexes = [segment.index, *(group.index for group in segment.groups)]
+        content = [self.manifest.files[path].checksum for path in indexes]
         return storage.join(self.folder, f"{fingerprints.of(content, task.first, task.rows, task.wanted.hex())}.rows")
 
 

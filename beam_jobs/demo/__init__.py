@@ -6,9 +6,11 @@ from typing import Any
 
 import prebatch
 from beam_jobs.build import build
+from beam_jobs.changes.labelling import label
 from beam_jobs.demo import samples
 from prebatch import cli, storage
 from prebatch.errors import PrebatchError, UsageError
+from prebatch.report import history
 from prebatch.writer.folder import current
 
 _MARK = "generated-by-prebatch-demo.txt"
@@ -36,7 +38,22 @@ def run(output: str) -> None:
     )
     _build(folder, "waymo_open", {})
     _read_back(folder, truth)
-    print(f"\nDone. Next, try: prebatch inspect {shlex.quote(str(folder / 'imagenet'))}")
+    _relabel(str(folder / "imagenet"))
+    dataset = shlex.quote(str(folder / "imagenet"))
+    print(
+        f"\nDone. Next, try:\n"
+        f"  prebatch inspect {dataset} --html report.html    # pictures, labels and dropped rows\n"
+        f"  prebatch label {dataset} --set pseudo_labels.min_confidence=0.6    # bring rows back\n"
+        f"  prebatch history {dataset}    # what each version changed\n"
+        "  prebatch recipes    # the ways to build your own data"
+    )
+
+
+def _relabel(dataset: str) -> None:
+    print(f"\n$ prebatch label {shlex.quote(dataset)} --set pseudo_labels.min_confidence=0.8", flush=True)
+    manifest = label(dataset, {"pseudo_labels.min_confidence": 0.8}).manifest
+    print(history.as_text(manifest))
+    print("That decoded nothing, and prebatch.open(..., version=1) still gives the rows as they were.")
 
 
 def _claim(folder: pathlib.Path, raw: pathlib.Path) -> None:
@@ -70,7 +87,7 @@ def _read_back(folder: pathlib.Path, truth: dict[str, str]) -> None:
     validation, right = prebatch.open(folder / "imagenet", "validation"), 0
     for batch in validation.eval(16, columns=["key", "label"]):
         real = zip(batch["key"][batch["_mask"]], batch["label"][batch["_mask"]], strict=True)
-        right += sum(list(samples.CLASSES)[label] == truth[key] for key, label in real)
+        right += sum(list(samples.CLASSES)[number] == truth[key] for key, number in real)
     if right != samples.VALIDATION_IMAGES:
         raise PrebatchError(f"Only {right} of {samples.VALIDATION_IMAGES} validation labels came back right.")
     print(f"  imagenet eval(16): all {right} validation labels match the archives")

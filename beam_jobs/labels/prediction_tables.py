@@ -57,11 +57,14 @@ def entries(url: str, origin: PseudoLabels, classes: Sequence[str] | None, seed:
     """The predictions of a table, or of one of its parts, under the hashes of their keys."""
     kind = np.dtype([*pointers.HASHES, *deciding.predicted_fields(origin)])
     for batch in _of_teacher(url) if origin.teacher else read(url, classes, origin.table):
-        found = pointers.hashed(batch["key"], seed, kind)
-        found["prediction"], found["confidence"] = batch.column(1), batch["confidence"]
-        for name, _, shape in deciding.soft_fields(origin):
-            found[name] = batch[name].flatten().to_numpy().reshape(-1, *shape)
-        yield found
+        yield filled(pointers.hashed(batch["key"], seed, kind), batch, origin)
+
+
+def filled(found: np.ndarray, batch: pa.RecordBatch, origin: PseudoLabels) -> np.ndarray:
+    found["prediction"], found["confidence"] = batch.column(1), batch["confidence"]
+    for name, _, shape in deciding.soft_fields(origin):
+        found[name] = batch[name].flatten().to_numpy().reshape(-1, *shape)
+    return found
 
 
 def _of_teacher(url: str) -> Iterator[pa.RecordBatch]:

@@ -85,7 +85,7 @@ def of_dataset(recipe: Recipe, keys: dict[str, Any], rows: str, *others: Any) ->
     )
 
 
-def of_teacher(recipe: Recipe, source: Source, raw_input: str, classes: list[str] | None) -> dict[str, str] | None:
+def of_teacher(recipe: Recipe, source: Source, raw_input: str, classes: list[str] | None) -> dict[str, Any] | None:
     """Which model it is, and where its predictions go. Library versions are left out: the table is to last."""
     if not (origin := recipe.pseudo_labels) or not origin.teacher:
         return None
@@ -93,15 +93,20 @@ def of_teacher(recipe: Recipe, source: Source, raw_input: str, classes: list[str
     is_function = teacher_files.is_function(origin.teacher)  # It sees the rows after `preprocess`.
     unseen = {"seed", "codecs"} if is_function else _AFTER_DECODING
     ignored = _NOT_IN_ROWS | (unseen - type(source).model_fields.keys())
+    settings = origin.model_dump(mode="json", exclude=NOT_IN_PREDICTIONS, exclude_defaults=True)
     predictions = of(
         raw_input,
         {key: value for key, value in registry.as_json(recipe, source).items() if key not in ignored},
-        origin.model_dump(mode="json", exclude=NOT_IN_PREDICTIONS, exclude_defaults=True),
+        settings,
         [identity.fingerprint, *(plugins.source_checksum(path) for path in recipe.plugins if is_function)],
         contents([recipe.labelled]),
         classes,
     )
-    return {**identity._asdict(), "predictions": f"predictions/{predictions}"}
+    return {
+        **identity._asdict(),
+        "model": of(identity.fingerprint, settings, classes),
+        "predictions": f"predictions/{predictions}",
+    }
 
 
 def _analysis_code(recipe: Recipe) -> list[str | None]:

@@ -79,6 +79,7 @@ def plan(recipe: Recipe, source: Source, urls: list[str], output: str, force: bo
     if force:
         rows, generation = fingerprints.of(rows, run), fingerprints.of(whole, run)
         teacher = fingerprints.of_teacher(recipe, source, rows, classes)
+        teacher = teacher and teacher | {"forced": True}
     provenance = {"input": urls[0] if len(urls) == 1 else urls, "libraries": fingerprints.libraries(), "build": whole}
     job = Job(
         output=output,

@@ -6,6 +6,7 @@ from typing import Any
 import apache_beam as beam
 from apache_beam.ml.inference.base import ModelHandler, RunInference
 
+from beam_jobs.labels.teacher.memory import Remembering
 from beam_jobs.labels.teacher.teachers import Teacher
 from beam_jobs.steps import predict
 from beam_jobs.steps.job import Job, Task
@@ -27,13 +28,14 @@ class _Handler(ModelHandler):
         super().__init__(min_batch_size=1, max_batch_size=1)
         self._job, self._total_bytes = job, total_bytes
 
-    def load_model(self) -> Teacher:
+    def load_model(self) -> Remembering:
         job = self._job
         with job.channel.working():
             job.channel.check()  # Stops here if another worker has failed.
             assert job.recipe.pseudo_labels
-            return Teacher(job.provenance["teacher"]["location"], job.recipe.pseudo_labels, job.classes)
+            teacher = Teacher(job.provenance["teacher"]["location"], job.recipe.pseudo_labels, job.classes)
+            return Remembering(teacher, job.recipe.pseudo_labels, predict.earlier_table(job))
 
-    def run_inference(self, batch: Sequence[Task], model: Teacher, inference_args: Any = None) -> list[str]:
+    def run_inference(self, batch: Sequence[Task], model: Remembering, inference_args: Any = None) -> list[str]:
         with self._job.channel.working():
             return [predict.predict_unit(task, self._job, model, self._total_bytes) for task in batch]

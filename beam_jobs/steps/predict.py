@@ -7,7 +7,6 @@ import json
 from collections.abc import Generator, Iterator
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -15,6 +14,7 @@ from beam_jobs.formats import keylists
 from beam_jobs.labels import deciding
 from beam_jobs.labels.classes import whole_number
 from beam_jobs.labels.teacher import files
+from beam_jobs.labels.teacher.memory import Remembering
 from beam_jobs.labels.teacher.teachers import Teacher
 from beam_jobs.recipe import splits
 from beam_jobs.source import Source
@@ -25,6 +25,7 @@ from beam_jobs.steps.signals import Heartbeat
 from prebatch import storage, threads
 from prebatch.format.columns import spec_of
 from prebatch.writer import rows as writer_rows
+from prebatch.writer.folder import current
 
 _METADATA_KEY = b"prebatch.teacher"
 
@@ -50,10 +51,18 @@ def description(job: Job) -> dict[str, Any]:
         return json.loads(pq.read_schema(file).metadata[_METADATA_KEY])
 
 
-def predict_unit(task: Task, job: Job, teacher: Teacher, total_bytes: int) -> str:
+def earlier_table(job: Job) -> str | None:
+    """That of the dataset which this build replaces, if the same model made it in the same way."""
+    there, own = current(job.output, overwrite=True), job.provenance["teacher"]
+    theirs = there.provenance.get("teacher", {}) if there else {}
+    is_alike = theirs.get("model") == own["model"] and not own.get("forced")
+    return storage.join(job.output, theirs["predictions"]) if is_alike else None
+
+
+def predict_unit(task: Task, job: Job, model: Remembering, total_bytes: int) -> str:
     """Batches never span units, so that no prediction depends on how units were dealt to workers."""
     heartbeat = Heartbeat(job.channel, "Labelling", task.number, total_bytes, items.name_of(job.units(task)))
-    keys, found = list[str](), [np.zeros(0, deciding.predicted_fields(job.recipe.pseudo_labels))]
+    teacher, keys, found = model.teacher, list[str](), []
     with contextlib.closing(_viewed(job, task, teacher)) as stream:
 
         def photos() -> Iterator[Viewed]:
@@ -64,19 +73,10 @@ def predict_unit(task: Task, job: Job, teacher: Teacher, total_bytes: int) -> st
         waiting = photos()
         while batch := list(itertools.islice(waiting, teacher.rows_at_once)):
             keys += (key for key, _ in batch)
-            found.append(teacher.predict(keys[-len(batch) :], [viewed for _, viewed in batch]))
-    _write_part(job, task, _table(keys, np.concatenate(found)), teacher.description)
+            found.append(model.predict(keys[-len(batch) :], [viewed for _, viewed in batch]))
+    _write_part(job, task, model.table(keys, found), teacher.description)
     heartbeat.beat(task.size, len(keys), final=True)
     return part(job, task.number)
-
-
-def _table(keys: list[str], found: np.ndarray) -> pa.Table:
-    columns = {"key": pa.array(keys, pa.string())}
-    for name in found.dtype.names or ():
-        values = pa.array(found[name].ravel())
-        is_list = found[name].ndim > 1
-        columns[name] = pa.FixedSizeListArray.from_arrays(values, found[name].shape[1]) if is_list else values
-    return pa.table(columns).rename_columns({"prediction": "label"})
 
 
 def _write_part(job: Job, task: Task, table: pa.Table, how: dict[str, Any]) -> None:

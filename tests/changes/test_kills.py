@@ -36,6 +36,7 @@ def words(command, folder, name):
 
 def kill_copies(folder):
     """Leaves the copies COMMAND-N, each killed at operation N. `append` is slow, so it is killed at fewer."""
+    from beam_jobs.changes import appending, compacting, predicting  # noqa: F401  Once, and not in each fork.
     from tests import faults
 
     def run(command, name, act):

@@ -172,6 +172,13 @@ def test_a_build_and_label_agree_and_share_predictions(tmp_path):
     assert (anew.version, anew.fingerprint) == (1, built.fingerprint)
     prebatch.open(tmp_path / "built").verify()
 
+    before = rows(tmp_path / "built")
+    (raw / "a/0.jpg").touch()
+    photos.write(more, {"0.jpg": photos.jpeg(100), "new.jpg": photos.jpeg(101)})
+    build("image_folder", raw, tmp_path / "built", pseudo_labels=keys, overwrite=True, **common)
+    assert sorted(calls) == ["0.jpg", "new.jpg"]
+    assert all(rows(tmp_path / "built")[key] == before[key] for key in before.keys() - {"0.jpg"})
+
 
 @pytest.mark.slow
 def test_label_and_compact_on_a_beam_runner(root):

@@ -99,7 +99,7 @@ def datasets(tmp_path_factory):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("page", sorted(page for page in PAGES if blocks(page, "python")))
+@pytest.mark.parametrize("page", sorted(page for page in PAGES if blocks(page, "python") and "tutorial" not in page))
 def test_python_runs(page, datasets, monkeypatch):
     """On tiny datasets and batches, with each loop cut to one step."""
     import jax

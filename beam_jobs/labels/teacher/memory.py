@@ -1,0 +1,73 @@
+"""What a teacher said in the build before, by what it was shown, so that a new file costs only its own rows."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import xxhash
+
+from beam_jobs.labels import deciding, prediction_tables
+from beam_jobs.labels.teacher.teachers import Teacher
+from beam_jobs.recipe.settings import PseudoLabels
+from prebatch import storage
+from prebatch.writer import pointers
+
+COLUMN = "seen"  # In the parts of a teacher's table.
+MAX_BYTES = 512 << 20  # In each worker process: about 20 million rows. The teacher runs again for the rest.
+
+
+class Remembering:
+    """A teacher that is asked only about rows that the table at `url` has not seen."""
+
+    def __init__(self, teacher: Teacher, settings: PseudoLabels, url: str | None) -> None:
+        self.teacher = teacher
+        self._kind = np.dtype([*pointers.HASHES, *deciding.predicted_fields(settings)])
+        found, left = [np.zeros(0, self._kind)], MAX_BYTES
+        for file in storage.walk(url) if url else ():
+            if left > 0 and file.url.endswith(".parquet"):
+                with storage.open_read(file.url) as stream:
+                    for batch in pq.ParquetFile(stream).iter_batches():
+                        entries = pointers.of_digests(batch[COLUMN].to_pylist(), self._kind)
+                        found.append(prediction_tables.filled(entries, batch, settings))
+                        left -= entries.nbytes
+        self._known = pointers.in_order(pointers.joined(found))
+        self._hashes = np.ascontiguousarray(self._known["hash"])
+
+    def predict(self, keys: Sequence[str], looked: list[Any]) -> np.ndarray:
+        """Predictions, with the hashes of what was seen."""
+        found = pointers.of_digests(map(_digest, keys, looked), self._kind)
+        is_new = np.ones(len(found), bool)
+        if len(self._known):
+            nearest = self._known[np.searchsorted(self._hashes, found["hash"]).clip(max=len(self._known) - 1)]
+            is_new = (nearest["hash"] != found["hash"]) | (nearest["check"] != found["check"])
+            found[~is_new] = nearest[~is_new]
+        if new := np.flatnonzero(is_new).tolist():
+            said = self.teacher.predict([keys[row] for row in new], [looked[row] for row in new])
+            for name in said.dtype.names or ():
+                found[name][new] = said[name]
+        return found
+
+    def table(self, keys: list[str], predicted: list[np.ndarray]) -> pa.Table:
+        found = pointers.joined([np.zeros(0, self._kind), *predicted])
+        columns = {"key": pa.array(keys, pa.string())}
+        for name in (self._kind.names or ())[len(pointers.HASHES) :]:
+            values, shape = pa.array(found[name].flatten()), found[name].shape
+            columns[name] = pa.FixedSizeListArray.from_arrays(values, shape[1]) if shape[1:] else values
+        digests = np.stack([found["hash"], found["check"]], axis=1).astype(">u8").tobytes()
+        columns[COLUMN] = pa.Array.from_buffers(pa.binary(16), len(found), [None, pa.py_buffer(digests)])
+        return pa.table(columns).rename_columns({"prediction": "label"})
+
+
+def _digest(key: str, looked: Any) -> bytes:
+    digest = xxhash.xxh3_128(key.encode())
+    for name, value in looked.items() if isinstance(looked, Mapping) else [("", looked)]:
+        if isinstance(value, str | bytes):
+            kind, data = "", value.encode() if isinstance(value, str) else value
+        else:
+            array = np.asarray(getattr(value, "values", value))
+            kind, data = f"{array.dtype.str}{array.shape}", array.tobytes()
+        digest.update(f"\0{name}\0{kind}\0{len(data)}\0".encode())
+        digest.update(data)
+    return digest.digest()
