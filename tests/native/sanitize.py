@@ -37,7 +37,15 @@ def run_tests():
     spec = importlib.util.spec_from_file_location(build.MODULE, os.environ[LIBRARY])
     sys.modules[build.MODULE] = importlib.util.module_from_spec(spec)
     # A report goes to the real stderr, and the process ends before pytest could show what it had captured there.
-    return pytest.main(["--capture=sys", *(sys.argv[1:] or ["tests/native", "-k", "not test_jit"])])
+    return pytest.main(
+        [
+            "--capture=sys",
+            *(
+                sys.argv[1:]
+                or ["tests/native", "tests/format/test_fuzz.py", "tests/format/test_mix_order.py", "-k", "not test_jit"]
+            ),
+        ]
+    )
 
 
 if __name__ == "__main__":
