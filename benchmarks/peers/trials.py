@@ -15,7 +15,7 @@ import psutil
 
 from benchmarks.peers import BATCH, delivery
 
-STEADY_SECONDS = 0.7
+STEADY_SECONDS = 0.5
 _FILL_SECONDS = 0.2
 
 
