@@ -51,7 +51,7 @@ def compare_cpu(path: pathlib.Path) -> None:
     source = MultiObject(dataset="clevr_with_masks", image_size=(HEIGHT, WIDTH))
     (unit,) = source.plan(str(path)).units
     records = list(source.read(unit))
-    tensors = [tf.constant(record.payload) for record in records]
+    tensors = [tf.constant(bytes(data)) for data, _ in read_records(str(path))]
     image, masks = parse(tensors[0])
     np.testing.assert_array_equal(source.decode(records[0])["image"], image[..., 0])
     np.testing.assert_array_equal(source.decode(records[0])["segmentations"], np.argmax(masks, 0)[..., 0, 0])

@@ -6,7 +6,7 @@ import subprocess
 import sys
 from typing import NamedTuple
 
-from benchmarks.peers.client import REPOSITORY, environment
+from benchmarks.peers.client import REPOSITORY
 from benchmarks.run import Run
 
 
@@ -21,6 +21,8 @@ PROGRAMS = {
     "streaming": Program("Streaming"),
     "codecs": Program("Codecs", takes_photos=True),
     "build": Program("Building, against a bare pool", takes_photos=True),
+    "changes": Program("Relabelling and other changes", takes_photos=True),
+    "tokenising": Program("Tokenising"),
 }
 
 
@@ -34,7 +36,7 @@ def measure(run: Run, name: str, flags: list[str]) -> dict[str, str]:
         ended = subprocess.run(
             [sys.executable, *command],
             cwd=REPOSITORY,
-            env=os.environ | environment(run.scratch),
+            env=os.environ | {"TMPDIR": str(run.scratch)},
             stdout=subprocess.PIPE,
             stderr=log,
             text=True,
