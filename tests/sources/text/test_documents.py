@@ -19,6 +19,7 @@ from prebatch.writer import cuts, pieces
 from tests import photos, tokenizing
 from tests.builds import build, stored_bytes
 from tests.tokenizing import EOS, START, own_ids, segments, sentences, unpacked, write_jsonl
+from transforms import tokenising
 
 ODD = ["<script>alert(1)</script>", f"before {EOS} after", " ", "a\r\nb\0"]
 
@@ -199,3 +200,14 @@ def test_the_example_learns_the_next_token(tmp_path, tokenizer):
 
     assert losses[0] == pytest.approx(np.log(tokenizing.library().get_vocab_size()), abs=0.5)
     assert np.mean(losses[-10:]) < 1
+
+
+def test_a_stopped_build_resumes_with_its_accounts(tmp_path, tokenizer, monkeypatch):
+    for split in ("train", "test"):
+        write_jsonl(tmp_path / f"raw/{split}.jsonl", [{"text": text} for text in sentences(100, 2)])
+    keys = {"tokenizer": tokenizer, "sequence_length": 16, "dedupe": "text"}
+    whole = build("documents", tmp_path / "raw", tmp_path / "whole", **keys)
+    with pytest.raises(prebatch.PrebatchError, match=r"of train have the same text.*`strict`"):
+        build("documents", tmp_path / "raw", tmp_path / "out", strict=True, **keys)
+    monkeypatch.delattr(tokenising.Tokenizer, "documents")
+    assert build("documents", tmp_path / "raw", tmp_path / "out", **keys) == whole
