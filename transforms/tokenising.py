@@ -61,7 +61,7 @@ class Tokenizer:
                 [np.from_dlpack(one.ids_dlpack) for one in encodings], dtype=self.dtype, casting="unsafe"
             )
         else:
-            ids = np.fromiter(itertools.chain.from_iterable([one.ids for one in encodings]), self.dtype, total)
+            ids = np.fromiter(itertools.chain.from_iterable(one.ids for one in encodings), self.dtype, total)
         ids, lengths = self._spelt_out(ids, lengths, {*self.special.values()} - {self._unknown})
 
         lengths += (lengths > 0) * (1 if first is None else 2)
