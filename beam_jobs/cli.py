@@ -30,10 +30,11 @@ def run_and_exit() -> NoReturn:
 
 def _add_commands(commands: cli.Commands) -> None:
     build = commands.add_parser("build", help="build a dataset from raw files")
-    build.add_argument("recipe", metavar="RECIPE", help="a name from `prebatch recipes`, or a YAML file")
+    build.description = "Decode raw files once, and store them shuffled. After a failure, the same command goes on."
+    build.add_argument("recipe", metavar="RECIPE", help="how to read the input: one of `prebatch recipes`, or a file")
     flags.add_input(build)
     build.add_argument("--output", required=True, metavar="DIR", help="the dataset's folder or URL")
-    flags.add_set(build, "set a recipe key")
+    flags.add_set(build, "change a key of the recipe, as in max_bad=10 or codecs.image=jpeg")
     flags.add_runner(build)
     build.add_argument("--overwrite", action="store_true", help="replace a different or damaged dataset in DIR")
     build.add_argument("--force", action="store_true", help="build from scratch, even if nothing seems to have changed")
@@ -42,7 +43,7 @@ def _add_commands(commands: cli.Commands) -> None:
     changes.add(commands)
 
     recipes = commands.add_parser("recipes", help="list the built-in recipes, or print one to copy")
-    recipes.add_argument("name", nargs="?", metavar="NAME")
+    recipes.add_argument("name", nargs="?", metavar="NAME", help="the recipe to print, as YAML")
     recipes.set_defaults(run=_recipes)
 
     demo = commands.add_parser("demo", help="generate small archives, build them and read them back")
@@ -70,7 +71,7 @@ def _build(arguments: argparse.Namespace) -> None:
         show_progress=True,
     )
     if outcome.manifest is None:
-        print(f"Wrote the template {outcome.template}. It can run once; then repeat this command to clear staging.")
+        print(f"Wrote the template {outcome.template}. It can run once; then repeat this command to tidy up.")
         return
     print("Already built:" if outcome.was_built_already else f"Built in {time.monotonic() - started:,.0f} s:", end=" ")
     cli.print_summary(storage.absolute(arguments.output), outcome.manifest, columns=False)

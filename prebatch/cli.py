@@ -78,7 +78,7 @@ def main(argv: Sequence[str] | None = None, add_commands: Callable[[Commands], N
 def take_beam_flags(command: argparse.ArgumentParser) -> None:
     """Declares that the words after `--` reach this command as `arguments.beam_flags`."""
     command.set_defaults(beam_flags=[])
-    command.epilog = "Flags after `--` go to Beam, as in: -- --direct_num_workers=4"
+    command.epilog = "Flags after `--` go to Apache Beam, which runs the workers, as in: -- --direct_num_workers=4"
 
 
 def print_summary(root: str, manifest: Manifest, *, columns: bool) -> None:
@@ -102,10 +102,12 @@ def _add_reader_commands(commands: Commands) -> None:
     show.add_argument("dataset", metavar="DIR", help="a dataset's folder or URL")
     which = show.add_mutually_exclusive_group(required=True)
     which.add_argument("--step", type=int, metavar="S", help="a step of ds.train, counted from 0")
-    which.add_argument("--key", action="extend", nargs="+", metavar="KEY", help="one or more values of `key`")
-    show.add_argument("--batch-size", type=int, metavar="B", help="that run's global batch size")
+    which.add_argument(
+        "--key", action="extend", nargs="+", metavar="KEY", help="rows by their keys, such as photos' paths"
+    )
+    show.add_argument("--batch-size", type=int, metavar="B", help="that run's batch size, over all hosts")
     show.add_argument("--seed", type=int, metavar="N", help="that run's seed (default: 0)")
-    show.add_argument("--split", default="train", metavar="NAME", help="default: %(default)s")
+    show.add_argument("--split", default="train", metavar="NAME", help="the split to read (default: %(default)s)")
     show.add_argument("--html", metavar="FILE", help="also write a page with pictures")
     show.set_defaults(run=_show)
 
@@ -114,7 +116,7 @@ def _add_reader_commands(commands: Commands) -> None:
     check.set_defaults(run=_verify)
 
     for command in (inspect, show, check):
-        command.add_argument("--version", type=int, metavar="N", help="of the dataset (default: the latest)")
+        command.add_argument("--version", type=int, metavar="N", help="an earlier version of the dataset")
 
 
 def _inspect(arguments: argparse.Namespace) -> None:

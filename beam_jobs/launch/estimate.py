@@ -47,7 +47,7 @@ class Estimate:
             f"Estimated from {self.sampled:,} records; nothing was written.",
             f"  examples  {self.examples:,.0f} of {self.read:,.0f} records, {self.quarantined:,.0f} undecodable",
             f"  output    {size_text(self.output_bytes)}",
-            f"  staging   {size_text(self.staging_bytes)} more, until the build ends",
+            f"  staging   {size_text(self.staging_bytes)} more, in temporary files, until the build ends",
             f"  time      {datetime.timedelta(seconds=round(self.seconds))} on {self.cores} cores like these",
         ]
         return "\n".join(lines + self.notes)
@@ -112,8 +112,8 @@ def disk_shortage(output: str, needed: float) -> str | None:
     if needed <= free:
         return None
     return (
-        f"The disk will not hold this build: it needs about {size_text(needed)} more, staging included, and "
-        f"{output} has {size_text(free)} free. Make room, store smaller images, or set `codecs`."
+        f"The disk will not hold this build: it needs about {size_text(needed)} more, with its temporary files, "
+        f"and {output} has {size_text(free)} free. Make room, store smaller images, or set `codecs`."
     )
 
 

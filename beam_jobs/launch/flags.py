@@ -13,13 +13,13 @@ def add_input(command: argparse.ArgumentParser) -> None:
 
 
 def add_set(command: argparse.ArgumentParser, text: str) -> None:
-    text = f"{text}; VALUE is YAML, KEY may be dotted"
+    text = f"{text}; VALUE is YAML; may repeat"
     command.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help=text)
 
 
 def add_runner(command: argparse.ArgumentParser) -> None:
     cli.take_beam_flags(command)
-    text = "local (default), flink, dataflow, or YAML"
+    text = "where to run: local (the default), flink, dataflow, or a YAML file of Apache Beam's options"
     command.add_argument("--runner-config", default="local", metavar="NAME|FILE", help=text)
 
 

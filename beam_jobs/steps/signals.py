@@ -96,8 +96,8 @@ class Channel:
         try:
             if self.code != code_version():
                 raise UsageError(
-                    f"A worker runs other prebatch code ({code_version()}) than the launcher ({self.code}). "
-                    "Install the same on both."
+                    f"A worker runs other prebatch code ({code_version()}) than the machine that started the "
+                    f"build ({self.code}). Install the same on both."
                 )
             with storage.patient():
                 yield

@@ -19,7 +19,10 @@ def steps_of(call: Call, position: int, dialect: str, other_names: Iterable[str]
         return bind(call, position, table[call.name])
     for other, names in DIALECTS.items():
         if call.name in names:
-            raise UsageError(f"Op {call.name!r} belongs to the dialect {other!r}, but this is {dialect!r}.")
+            raise UsageError(
+                f"Op {call.name!r} belongs to the dialect {other!r}, another set of op names than this recipe's "
+                f"{dialect!r}. Use an op of {dialect!r}, or build with --set dialect={other}."
+            )
     raise unknown("op", call.name, [*table, *other_names])
 
 

@@ -51,9 +51,9 @@ def warn_of_shared_lanes(layout: Lanes) -> None:
     edges = layout.host_lane_edges()
     if (excess := (edges[-1] - edges[0]) / layout.host_rows) > 1:
         warnings.warn(
-            f"This host shares a lane with another and reads about {excess:.2g} times the bytes that it needs. "
-            f"Make its {layout.host_rows} rows a multiple of stored_batch ({layout.stored_batch}), or build "
-            "with a smaller stored_batch.",
+            f"This host reads about {excess:.2g} times the bytes that it needs, since rows are stored in groups of "
+            f"{layout.stored_batch} and it uses only part of each. Make its {layout.host_rows} rows of a batch a "
+            "multiple of that, or build with a smaller stored_batch.",
             stacklevel=3,
         )
 

@@ -69,7 +69,7 @@ class Staging:
             return storage.checked(url, attempt)
         except (FileNotFoundError, CorruptDataError):
             storage.remove(url)  # So that the next run makes it again.
-            raise PrebatchError(f"The staged file {url} was damaged or removed. Run the same command again.") from None
+            raise PrebatchError(f"The temporary file {url} is damaged or gone. Run the same command again.") from None
 
     def each(self, read: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:
         """Like `map`; on a store, with several requests at once."""

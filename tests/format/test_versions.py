@@ -18,7 +18,7 @@ from prebatch.reader.splits import SplitReader
 from prebatch.writer import groups, shards
 from tests.datasets import numbered, record_batch, write_dataset
 
-pytestmark = pytest.mark.filterwarnings("ignore:This host shares a lane")
+pytestmark = pytest.mark.filterwarnings("ignore:This host reads about")
 
 KINDS = [Column("int32"), Column("bool"), Column("float32", (3,)), Column("string"), Column("bytes")]
 KINDS += [Column("int16", (-1,)), Column("bool", (2, 2))]

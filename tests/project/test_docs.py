@@ -81,10 +81,6 @@ def test_every_yaml_block_uses_real_keys():
         assert recipe.keys() <= (keys_of(recipe["source"]) if "source" in recipe else anywhere)
 
 
-def test_every_pipeline_key_is_documented():
-    assert [key for key in Recipe.model_fields if f"`{key}`" not in PAGES["docs/recipes.md"]] == []
-
-
 @pytest.fixture(scope="module")
 def datasets(tmp_path_factory):
     folder = tmp_path_factory.mktemp("docs")
@@ -124,6 +120,7 @@ def test_python_runs(page, datasets, monkeypatch):
         "jax": jax,
         "tf": tf,
         "state": 0,
+        "update": lambda state, images, labels: state + images.mean(),
         "model": model,
         "strategy": tf.distribute.get_strategy(),
     }

@@ -12,7 +12,7 @@ from benchmarks import stores
 from tests.coded import write_coded
 from tests.datasets import numbered, write_dataset
 
-pytestmark = pytest.mark.filterwarnings("ignore:This host shares a lane")
+pytestmark = pytest.mark.filterwarnings("ignore:This host reads about")
 
 SIZES, FIRST = (41, 7, 90), (0, 1000, 2000)
 

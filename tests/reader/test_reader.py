@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import prebatch
 from tests.datasets import numbered, write_dataset
 
-pytestmark = pytest.mark.filterwarnings("ignore:This host shares a lane")
+pytestmark = pytest.mark.filterwarnings("ignore:This host reads about")
 
 
 def first(loop, count):

@@ -221,13 +221,14 @@ def test_bad_arguments_are_refused_at_once(root):
             adapter.train(ds, 8, **options)
 
 
-def test_the_manuals_code_runs(root, monkeypatch, tmp_path):
+@pytest.mark.parametrize("name", ["README.md", "docs/pytorch.md"])
+def test_the_manuals_code_runs(root, monkeypatch, tmp_path, name):
     """The other pages' tests run where there is no PyTorch."""
-    page = (pathlib.Path(__file__).parents[2] / "docs/pytorch.md").read_text()
+    page = (pathlib.Path(__file__).parents[2] / name).read_text().replace("range(1000)", "range(steps)")
     real_open, model = prebatch.open, torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(108, 3))
     monkeypatch.setattr(prebatch, "open", lambda _, *arguments: real_open(root, *arguments))
     monkeypatch.chdir(tmp_path)
     names = {"model": model, "optimizer": torch.optim.SGD(model.parameters(), 0.1), "device": "cpu", "steps": 2}
     for block in re.findall(r"```py\n(.*?)```", page, re.DOTALL):
         exec(block, names)
-    assert names["state"]["step"] == 2
+    assert names["loader"].step == 2
