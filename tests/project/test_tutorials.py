@@ -65,7 +65,7 @@ def test_text(follow):
 
     assert "duplicate" in printed
     assert re.search(r"^\S*train\S*:\d+ the \w+ \w+ in the .* <eos>$", printed, re.MULTILINE)
-    assert 0.8 < names["loss"] < 1.2
+    assert 0.6 < names["loss"] < 1
 
 
 def test_self_training(follow):
