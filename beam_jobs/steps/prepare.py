@@ -59,6 +59,7 @@ class Steps:
         self._filters = _loaded(recipe.filters, recipe.filters_after_preprocess)
         self._late_filters = _loaded(recipe.filters_after_preprocess, recipe.filters)
         self._record_bytes = _GROUP_BYTES  # Decoded, as last seen. Small files can decode to huge rows.
+        self._kept_bytes = _GROUP_BYTES  # The same, from the last group that kept a row.
         self._encoders = {name: encoders.encoder(setting) for name, setting in recipe.codecs.items()}
         own_ops = {name: plugins.load(path) for name, path in recipe.ops.items()}
         specs = recipe.preprocess.values() if isinstance(recipe.preprocess, dict) else [recipe.preprocess]
@@ -93,21 +94,36 @@ class Steps:
                 else:
                     examples.setdefault(record.split, []).append(outcome)
         self._record_bytes = max((_bytes_of(kept[-1][0]) for kept in examples.values()), default=1)
+        self._kept_bytes = self._record_bytes if examples else self._kept_bytes
         for split, kept in examples.items():
             batch = rows.from_examples([example for example, _ in kept], codecs)
             self._finish(prepared, split, batch, [digest for _, digest in kept], packer, group)
         return prepared
 
+    def sliced(self, stream: Iterable[Item]) -> Iterator[Item]:
+        """Cuts up tables whose rows are worked on singly, which may make them far larger."""
+        before = 0
+        for item in stream:
+            if isinstance(item, Rows) and len(item.table) > _GROUP_RECORDS and self._works_on_examples(item.split):
+                count = len(item.table)
+                for start in range(0, count, _GROUP_RECORDS):
+                    position = before + (item.position - before) * min(start + _GROUP_RECORDS, count) // count
+                    yield dataclasses.replace(item, table=item.table.slice(start, _GROUP_RECORDS), position=position)
+            else:
+                yield item
+            before = max(before, item.position)
+
     def grouped(self, stream: Iterable[Item]) -> Iterator[list[Item]]:
         group: list[Item] = []
         records = size = 0
-        for item in stream:
+        for item in self.sliced(stream):
             group.append(item)
             if isinstance(item, Record):
                 records, size = records + 1, size + max(item.size, self._record_bytes)
-            else:  # Work on single examples may make them far larger.
-                may_grow = self._encoders or self._works_on_examples(item.split)
-                size += _GROUP_BYTES if may_grow else 8 * item.table.get_total_buffer_size()
+            elif self._works_on_examples(item.split):
+                records, size = records + 1, size + max(item.table.nbytes, len(item.table) * self._kept_bytes)
+            else:
+                size += _GROUP_BYTES if self._encoders else 8 * item.table.get_total_buffer_size()
             if records == _GROUP_RECORDS or size >= _GROUP_BYTES:
                 yield group
                 group, records, size = [], 0, 0

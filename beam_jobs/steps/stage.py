@@ -17,6 +17,7 @@ from beam_jobs.steps.prepare import Prepared
 from beam_jobs.steps.signals import Heartbeat
 from prebatch import storage, threads
 from prebatch.errors import InputError, PrebatchError
+from prebatch.writer import cuts
 from prebatch.writer.census import Census, Dropped, Staged
 from prebatch.writer.pieces import PieceWriter
 from prebatch.writer.runs import ROWS, Stream
@@ -47,6 +48,8 @@ class _Progress:
     def __init__(self, job: Job, task: Task, units: list[Unit]) -> None:
         self._recipe, self._task = job.recipe, task
         self._runs_plugins = bool(job.recipe.plugins)
+        origin = job.recipe.pseudo_labels
+        self._may_lose_rows = bool(job.recipe.dedupe or (origin and origin.selects))
         self._heartbeat = Heartbeat(job.channel, "Decoding", task.number, job.input_bytes, items.name_of(units))
         self._census, self._staged = Census(), 0
 
@@ -60,6 +63,15 @@ class _Progress:
         self._staged += ledger.file_bytes
         if ledger.is_last:
             self.report(self._task.size, Census(), 0, final=True)
+
+    def check_stored_batch(self, unfinished: Staged) -> None:
+        """Refuses now what would be refused after all the input is decoded. Columns of fixed width alone are sure."""
+        recipe = self._recipe
+        if recipe.stored_batch and not self._may_lose_rows:
+            for (kind, split), (spec, _) in unfinished.specs.items():
+                count = min(recipe.stored_batch, self._census.kept[split] + unfinished.census.kept[split])
+                row_bytes = sum(column.row_bytes for column in spec.values() if column.is_fixed_width)
+                cuts.check_stored_batch(count, count * row_bytes * (kind == ROWS))
 
     def report(self, position: int, unfinished: Census, held: int, final: bool = False) -> None:
         bad = self._census.quarantined.total() + unfinished.quarantined.total()
@@ -83,6 +95,7 @@ def _write_piece(job: Job, task: Task, groups: Iterator[Prepared], first: int, p
             writer.add_dropped(prepared.dropped, job.recipe.seed, joining.pointer_kind(job.recipe))
             bad += (record for record in prepared.dropped if record.is_bad)
             used += prepared.items
+            progress.check_stored_batch(writer.staged)
             progress.report(prepared.position, writer.staged.census, writer.size)
             if writer.is_full:
                 is_last = False
@@ -107,7 +120,7 @@ def _prepared(job: Job, task: Task, units: list[Unit], skip: int, progress: _Pro
     """A task too large to leave to one core, such as a lone gzip stream, gets a reader and decoder threads."""
     source, steps, decoders = job.source(task), prepare.Steps(job.recipe), job.decoder_threads(task)
     stream = items.of_units(job.recipe, source, units, task.is_unlabelled, progress.begin)
-    counted = _Counted(itertools.islice(stream, skip, None))
+    counted = _Counted(itertools.islice(steps.sliced(stream), skip, None))
     groups, work = steps.grouped(counted), functools.partial(steps.prepare, source)
     with contextlib.ExitStack() as stack:
         if decoders < 2:
