@@ -146,11 +146,11 @@ def _blocks(stream: IO[bytes], array: _Array, first: int, step: int) -> Iterator
         raise InputError(f"{array.name} is in Fortran order inside a compressed file. Unpack it first.")
     span = step * max(_FORTRAN_BYTES // (step * array.row_bytes), 1)
     for low in range(first, count, span):
-        rows, data = min(span, count - low), bytearray()
+        rows, runs = min(span, count - low), bytearray()
         for run in range(math.prod(array.shape[1:])):
             stream.seek(array.start + (run * count + low) * size)
-            data += _exactly(stream, array, rows * size)
-        values = np.frombuffer(data, array.dtype).reshape((rows, *array.shape[1:]), order="F")
+            runs += _exactly(stream, array, rows * size)
+        values = np.frombuffer(runs, array.dtype).reshape((rows, *array.shape[1:]), order="F")
         yield from (values[at : at + step] for at in range(0, rows, step))
 
 
