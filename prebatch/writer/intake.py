@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from prebatch.errors import InputError, PrebatchError, UsageError
 from prebatch.format.columns import Spec
-from prebatch.writer import encoders, rows
+from prebatch.writer import arrow_columns, encoders, rows
 from prebatch.writer.pointers import NO_LABEL
 from prebatch.writer.rows import Example, Ragged
 
@@ -19,7 +19,6 @@ _BATCH_BYTES = 4 << 20
 _BATCH_EXAMPLES = 4096
 _BATCH_ROWS = 1 << 16
 _ADDED_BY_READERS = {"_index", "_epoch", "_mask", "_source"}
-_PANDAS_INDEX = "__index_level_"
 
 
 class Intake:
@@ -34,10 +33,11 @@ class Intake:
         self._count = self._held_bytes = 0
         self._first: tuple[Spec, str, bool] | None = None  # The first row's columns, its name, and if it had a key.
         self._held: list[Example] = []
+        self._shapes: dict[str, tuple[int, ...]] = {}  # Of the first row's lists of lists.
 
     def batches(self, source: Any) -> Iterator[pa.RecordBatch]:
         if hasattr(source, "__arrow_c_stream__"):
-            yield from self._of_arrow(pa.RecordBatchReader.from_stream(source))
+            yield from self._of_arrow(source)
         elif isinstance(source, Iterable) and not isinstance(source, str | bytes | Mapping):
             yield from itertools.chain.from_iterable(
                 map(self.add, rows.to_the_end(source, "the code that makes the rows"))
@@ -79,9 +79,15 @@ class Intake:
     def _own_copy(self, example: Any) -> Example:
         """A generator may fill the same dict or array again for its next row."""
         if not isinstance(example, Mapping):
-            raise InputError(f"It must be a dict from column name to value, not {type(example).__name__}.")
+            raise InputError(
+                f"It must be a dict from column name to value, not {type(example).__name__}. "
+                "To write a dict of whole columns, pass pyarrow.table(columns)."
+            )
         _check_names(example)
-        own = {name: _copied(value) for name, value in example.items()}
+        own = {name: _copied(name, value) for name, value in example.items()}
+        for name, column in self._first[0].items() if self._first and Ragged in map(type, own.values()) else ():
+            if isinstance(given := example.get(name), Ragged) and column.shape and not np.size(given.values):
+                own[name] = Ragged(np.zeros(0, column.dtype))  # An empty list has no type of its own.
         if "key" not in own and not self._is_numbered:
             raise InputError("Column 'key' is absent. Each example needs a unique one.")
         key = own.get("key", self._count)
@@ -102,17 +108,31 @@ class Intake:
             )
         return label
 
-    def _of_arrow(self, reader: pa.RecordBatchReader) -> Iterator[pa.RecordBatch]:
+    def _opened(self, source: Any) -> pa.RecordBatchReader:
+        try:
+            return pa.RecordBatchReader.from_stream(source)
+        except (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError) as error:
+            raise InputError(
+                f"The rows of {self._split} do not convert to Arrow: {'. '.join(map(str, error.args))}. Give each "
+                "column one type or, for arrays of several axes, pass dicts, as from to_dict('records')."
+            ) from None
+
+    def _of_arrow(self, source: Any) -> Iterator[pa.RecordBatch]:
+        reader = self._opened(source)
         is_pandas = b"pandas" in (reader.schema.metadata or {})
-        names = [name for name in reader.schema.names if not (is_pandas and name.startswith(_PANDAS_INDEX))]
+        names = [name for name in reader.schema.names if not (is_pandas and arrow_columns.is_unnamed_index(name))]
+        index = arrow_columns.counted_index(reader.schema, lambda: len(source) if isinstance(source, Sized) else None)
         with self._blaming(0):
-            _check_names(names)
+            _check_names([*names, *index])
         for whole in reader:
             step = min(max(_BATCH_BYTES * len(whole) // max(whole.nbytes, 1), 1), _BATCH_ROWS)
             if any(map(pa.types.is_dictionary, whole.schema.types)):
-                step = min(step, max(_BATCH_BYTES // _longest_entry(whole), 1))
+                step = min(step, max(_BATCH_BYTES // arrow_columns.longest_entry(whole), 1))
             for start in range(0, len(whole), step):
-                batch = self._typed(whole.slice(start, step).select(names), is_pandas)
+                batch = whole.slice(start, step).select(names)
+                for name, numbers in index.items():
+                    batch = batch.append_column(name, arrow_columns.numbers_of(numbers, self._count, len(batch)))
+                batch = self._typed(batch, is_pandas)
                 if self._encoders:
                     yield from itertools.chain.from_iterable(map(self.add, rows.to_examples(batch)))
                 else:
@@ -121,7 +141,8 @@ class Intake:
 
     def _typed(self, batch: pa.RecordBatch, is_pandas: bool) -> pa.RecordBatch:
         columns: dict[str, pa.Array] = {}
-        for name, values in itertools.chain.from_iterable(map(_flattened, batch.schema.names, batch.columns)):
+        flat = map(arrow_columns.flattened, batch.schema.names, batch.columns)
+        for name, values in itertools.chain.from_iterable(flat):
             if is_pandas and pa.types.is_floating(values.type) and values.null_count:
                 values = pa.array(values.to_numpy(zero_copy_only=False))  # Arrow took pandas' NaN for missing.
             with self._blaming(self._count + ((missing := rows.first_missing(values)) or 0)):
@@ -129,6 +150,8 @@ class Intake:
                     raise InputError(f"Column {name!r} has no value. Fill it, or leave the row out.")
                 if columns.setdefault(name, values) is not values:
                     raise InputError(f"Column {name!r} is there twice.")
+            if arrow_columns.is_nested(values.type):
+                columns[name] = self._tensors(name, values)
         keys = columns.get("key", pa.array(np.arange(self._count, self._count + len(batch))))
         columns["key"] = keys.cast(pa.string()) if pa.types.is_integer(keys.type) else keys
         if self._numbers and "label" in columns:
@@ -138,6 +161,17 @@ class Intake:
             if typed["key"].type != pa.string():
                 raise InputError(f"Column 'key' must be text or a whole number, not {keys.type}.")
         return typed
+
+    def _tensors(self, name: str, values: pa.Array) -> pa.Array:
+        shape = self._shapes.setdefault(name, arrow_columns.shape_of_first(values))
+        misfit = arrow_columns.first_misfit(values, shape) if all(shape) else 0
+        if misfit is not None:
+            with self._blaming(self._count + misfit):
+                raise InputError(
+                    f"Column {name!r} holds lists of lists, which must be filled and all have the first row's "
+                    f"shape, {list(shape)}. Pad them, or flatten each into one list."
+                )
+        return arrow_columns.as_tensors(values, shape)
 
     def _labels(self, given: pa.Array) -> pa.Array:
         if given.type in (pa.string(), pa.large_string(), pa.string_view()):
@@ -172,15 +206,16 @@ def _check_names(names: Iterable[Any]) -> None:
             raise InputError(f"Column {name!r} needs another name: text, and not one that the reader adds.")
 
 
-def _copied(value: Any) -> Any:
+def _copied(name: str, value: Any) -> Any:
     if isinstance(value, Ragged):
         return Ragged(np.array(value.values))
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        raise InputError(f"Column {name!r} has masked values. Fill them.")
     if isinstance(value, bytearray | memoryview):
         return bytes(value)
     if isinstance(value, list | tuple):
-        with contextlib.suppress(ValueError):  # Uneven lists are refused by name later.
-            array = np.array(value)
-            return array.astype(np.float32) if array.dtype == np.float64 else array
+        array = rows.as_array(name, value)
+        return array.astype(np.float32) if array.dtype == np.float64 else array
     if hasattr(value, "__array__") or hasattr(value, "__array_interface__"):
         return value if isinstance(value, np.generic) else np.asarray(value).copy()
     return value
@@ -189,27 +224,3 @@ def _copied(value: Any) -> Any:
 def _size(value: Any) -> int:
     value = value.values if isinstance(value, Ragged) else value
     return len(value) if isinstance(value, str | bytes) else getattr(value, "nbytes", 8)
-
-
-def _flattened(name: str, values: pa.Array) -> Iterator[tuple[str, pa.Array]]:
-    """Fields of objects become columns, and dates and decimals become text, which loses nothing."""
-    if pa.types.is_dictionary(values.type):
-        values = values.dictionary.cast(_plain(values.type.value_type)).take(values.indices)
-    if pa.types.is_struct(values.type):
-        for field, inner in zip(values.type, values.flatten(), strict=True):
-            yield from _flattened(f"{name}.{field.name}", inner)
-    elif pa.types.is_temporal(values.type) or pa.types.is_decimal(values.type):
-        yield name, values.cast(pa.string())
-    else:
-        yield name, values
-
-
-def _plain(kind: pa.DataType) -> pa.DataType:
-    return {pa.string_view(): pa.string(), pa.binary_view(): pa.binary()}.get(kind, kind)
-
-
-def _longest_entry(batch: pa.RecordBatch) -> int:
-    """A small dictionary can stand for gigabytes."""
-    dictionaries = [values.dictionary for values in batch.columns if pa.types.is_dictionary(values.type)]
-    texts = [values.cast(pa.large_binary()) for values in dictionaries if not pa.types.is_primitive(values.type)]
-    return 1 + sum(pc.max(pc.binary_length(values)).as_py() or 0 for values in texts)

@@ -142,12 +142,21 @@ def _column_of(name: str, value: Any) -> Column:
         if np.ndim(value.values) != 1:
             raise InputError(f"Column {name!r} is Ragged, which takes one flat list of numbers.")
         return Column(_number_type(name, np.asarray(value.values)), (ANY_LENGTH,))
+    array = as_array(name, value)
+    is_python_float = array.dtype == np.float64 and not isinstance(value, np.ndarray | np.generic)
+    return Column("float32" if is_python_float else _number_type(name, array), array.shape)
+
+
+def as_array(name: str, value: Any) -> np.ndarray:
     try:
         array = np.asarray(value)
     except ValueError:
         raise InputError(f"Column {name!r} holds lists of different lengths, which make no tensor.") from None
-    is_python_float = array.dtype == np.float64 and not isinstance(value, np.ndarray | np.generic)
-    return Column("float32" if is_python_float else _number_type(name, array), array.shape)
+    # NumPy makes floats of whole numbers on both sides of 2**63, such as hashes.
+    may_be_rounded = array.dtype == np.float64 and isinstance(value, list | tuple) and (array >= 2.0**63).any()
+    if may_be_rounded and all(isinstance(one, int | np.integer) for one in np.asarray(value, object).flat):
+        raise InputError(f"Column {name!r} holds whole numbers too large for int64. Give a NumPy array of uint64.")
+    return array
 
 
 def _number_type(name: str, array: np.ndarray) -> str:

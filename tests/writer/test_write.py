@@ -1,6 +1,7 @@
 """`prebatch.write`, checked with plain PyArrow."""
 
 import datetime
+import decimal
 import os
 
 import duckdb
@@ -153,6 +154,32 @@ def test_a_data_frame_keeps_nan_dates_lists_and_objects(tmp_path):
     assert row == {"key": "1", "day": "9999-12-31", "ids": [2, 3], "meta.n": 2}
 
 
+def test_a_named_index_of_evenly_spaced_numbers_is_a_column(tmp_path):
+    frame = pd.DataFrame({"x": [7, 8, 9]}, pd.RangeIndex(30, 0, -10, name="key"))
+    prebatch.write(frame, tmp_path / "all")
+    assert {key: row["x"] for key, row in read_rows(tmp_path / "all").items()} == {"30": 7, "20": 8, "10": 9}
+    prebatch.write(pa.table(frame).slice(1), tmp_path / "part")
+    assert sorted(read_rows(tmp_path / "part")) == ["0", "1"]
+
+
+@pytest.mark.parametrize("library", [pa.table, pl.DataFrame, pd.DataFrame])
+def test_nested_lists_are_stored_as_the_table_recipe_stores_them(tmp_path, library):
+    columns = {"words": [["é"], []], "turns": [[{"n": 1}], [{"n": 2}]], "grid": [[[1, 2, 3]], [[4, 5, 6]]]}
+    prebatch.write(library(columns), tmp_path)
+    row = prebatch.open(tmp_path, "train")[list(read_rows(tmp_path)).index("0")]
+    assert (row["words"], row["turns"], row["grid"].tolist()) == ('["é"]', '[{"n":1}]', [[1, 2, 3]])
+
+
+def test_an_empty_list_takes_the_type_of_its_column(tmp_path):
+    prebatch.write([{"ids": Ragged(ids)} for ids in ([1, 2], [])], tmp_path)
+    assert (str(prebatch.open(tmp_path, "train").spec["ids"]), read_rows(tmp_path)["1"]["ids"]) == ("int64 [?]", [])
+
+
+def test_a_dictionary_of_decimals(tmp_path):
+    prebatch.write(pa.table({"price": pa.array([decimal.Decimal("1.50")]).dictionary_encode()}), tmp_path)
+    assert read_rows(tmp_path)["0"]["price"] == "1.50"
+
+
 def test_a_generator_may_reuse_its_dict_and_its_array(tmp_path):
     def reusing():
         example = {"x": np.zeros(2, np.int32)}
@@ -196,7 +223,11 @@ def with_row(number, **values):
         (pa.chunked_array([[{"x": 1}], [{"x": 2}, {"x": None}]]), "row 2 of train: Column 'x' has no value"),
         (pa.table({"x": [[1], [], [2, None]]}), "row 2 of train: Column 'x' has no value"),
         (pa.table({"label": [0, 1, 7]}), "row 2 of train: Column 'label' is 7"),
-        (pa.table({"x": [["a"]]}), "Column 'x' holds object values"),
+        (pa.table({"x": [[[1], [2]], [[1], [2]], [[1, 2], []]]}), r"row 2 of train: Column 'x' .* shape, \[2, 1\]"),
+        ([{"x": [2**63 + 1, 1]}], "row 0 of train: Column 'x' holds whole numbers too large"),
+        (pd.DataFrame({"x": [1, "a"]}), "column x .* one type"),
+        ([{"x": np.ma.array([1, 2], mask=[0, 1])}], "row 0 of train: Column 'x' has masked values"),
+        ({"x": np.arange(3)}, "pyarrow.table"),
         ({"train": examples(3), "test": []}, "test has no rows"),
     ],
 )

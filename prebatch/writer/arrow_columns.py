@@ -1,0 +1,106 @@
+"""Brings the columns of a program's Arrow stream to types that can be stored."""
+
+import json
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from prebatch.writer.rows import is_list
+
+_UNNAMED_INDEX = "__index_level_"
+
+
+def is_unnamed_index(column: str) -> bool:
+    return column.startswith(_UNNAMED_INDEX)
+
+
+def counted_index(schema: pa.Schema, count: Callable[[], int | None]) -> dict[str, range]:
+    """pandas hands over an index of evenly spaced numbers, such as ids from 1, as a note and not as a column.
+
+    As for pandas itself, the note counts only while the table has as many rows as it says.
+    """
+    try:
+        notes = [one for one in schema.pandas_metadata["index_columns"] if isinstance(one, dict) and one["name"]]
+        ranges = {str(one["name"]): range(one["start"], one["stop"], one["step"]) for one in notes}
+    except (KeyError, TypeError, ValueError):
+        return {}
+    return {name: numbers for name, numbers in ranges.items() if name not in schema.names and len(numbers) == count()}
+
+
+def numbers_of(index: range, first: int, count: int) -> pa.Array:
+    return pa.array(index.start + index.step * np.arange(first, first + count))
+
+
+def flattened(name: str, values: pa.Array) -> Iterator[tuple[str, pa.Array]]:
+    """Fields of objects become columns, and dates and decimals become text, which loses nothing."""
+    if pa.types.is_dictionary(values.type):
+        values = values.dictionary.cast(_plain(values.type.value_type)).take(values.indices)
+    if pa.types.is_struct(values.type):
+        for field, inner in zip(values.type, values.flatten(), strict=True):
+            yield from flattened(f"{name}.{field.name}", inner)
+    elif pa.types.is_temporal(values.type) or pa.types.is_decimal(values.type):
+        yield name, values.cast(pa.string())
+    elif pa.types.is_map(values.type) or (is_list(values.type) and not _holds_numbers(values.type)):
+        encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=_as_text).encode
+        yield name, pa.array([None if one is None else encode(one) for one in values.to_pylist()], pa.string())
+    else:
+        yield name, values
+
+
+def is_nested(kind: pa.DataType) -> bool:
+    """Whether it is lists of lists whose type leaves a length open."""
+    levels = []
+    while is_list(kind):
+        levels.append(pa.types.is_fixed_size_list(kind))
+        kind = kind.value_type
+    return len(levels) > 1 and not all(levels)
+
+
+def shape_of_first(values: pa.Array) -> tuple[int, ...]:
+    shape = []
+    while is_list(values.type):
+        values = values[:1].flatten()
+        shape.append(len(values))
+    return tuple(shape)
+
+
+def first_misfit(values: pa.Array, shape: tuple[int, ...]) -> int | None:
+    """The first row of lists of lists that has another shape."""
+    owners, wrong = np.arange(len(values)), []
+    for size in shape:
+        lengths = values.value_lengths().to_numpy()
+        wrong += owners[lengths != size][:1].tolist()
+        owners, values = np.repeat(owners, lengths), values.flatten()
+    return min(wrong, default=None)
+
+
+def as_tensors(values: pa.Array, shape: tuple[int, ...]) -> pa.Array:
+    for _ in shape:
+        values = values.flatten()
+    for size in reversed(shape):
+        values = pa.FixedSizeListArray.from_arrays(values, size)
+    return values
+
+
+def longest_entry(batch: pa.RecordBatch) -> int:
+    """A small dictionary can stand for gigabytes."""
+    dictionaries = [values.dictionary for values in batch.columns if pa.types.is_dictionary(values.type)]
+    kinds = pa.string(), pa.large_string(), pa.binary(), pa.large_binary()
+    texts = [values.cast(pa.large_binary()) for values in dictionaries if _plain(values.type) in kinds]
+    return 1 + sum(pc.max(pc.binary_length(values)).as_py() or 0 for values in texts)
+
+
+def _holds_numbers(kind: pa.DataType) -> bool:
+    while is_list(kind):
+        kind = kind.value_type
+    return any(is_kind(kind) for is_kind in (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean))
+
+
+def _as_text(value: object) -> str:
+    return value.hex() if isinstance(value, bytes) else str(value)
+
+
+def _plain(kind: pa.DataType) -> pa.DataType:
+    return {pa.string_view(): pa.string(), pa.binary_view(): pa.binary()}.get(kind, kind)
