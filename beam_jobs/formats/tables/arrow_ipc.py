@@ -31,13 +31,14 @@ class ArrowIpc(TypedReader):
         return sum(len(part) for part, _ in self._parts([self._narrowest()]))
 
     def read(self, places: Mapping[str, int], start: Mark) -> Iterator[Batch]:
-        fields = sorted({self.schema.get_field_index(self.paths[place][0]) for place in places.values()})
+        names = {self.paths[place][0] for place in places.values()} - self.counted.keys()
+        fields = sorted(map(self.schema.get_field_index, names))
         done = 0
         with blaming(self.file, "Arrow"):
             for part, position in self._parts(fields or [self._narrowest()]):
                 if (skipped := max(start.index - done, 0)) < len(part):
                     part.validate(full=True)
-                    cells = self.pick(part[skipped:], places)
+                    cells = self.pick(part[skipped:], places, done + skipped)
                     yield from self.batches(cells, done + skipped, len(part) - skipped, position)
                 done += len(part)
 

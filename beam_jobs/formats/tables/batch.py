@@ -205,7 +205,7 @@ class Batch:
             self.note_missing(name, absent)
         values = np.where(absent, fill or 0, values)
         if kind.kind == "f":
-            fits = (np.abs(values) <= np.finfo(kind).max) | absent
+            fits = (np.abs(values) <= np.finfo(kind).max) | absent | (cells.type == pa.from_numpy_dtype(kind))
         else:
             low, high = (0, 1) if kind.kind == "b" else (np.iinfo(kind).min, np.iinfo(kind).max)
             fits = (values == np.floor(values)) & (values >= low) & (values <= high)

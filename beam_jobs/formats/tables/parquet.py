@@ -31,7 +31,7 @@ class Parquet(TypedReader):
         return self.metadata.num_rows
 
     def read(self, places: Mapping[str, int], start: Mark) -> Iterator[Batch]:
-        wanted = {".".join(self.paths[place]) for place in places.values()}
+        wanted = {".".join(self.paths[place]) for place in places.values()} - self.counted.keys()
         schema = self.metadata.schema
         leaves = {n: schema.column(n) for n in range(len(schema)) if wanted & set(_prefixes(schema.column(n).path))}
         old_times = {leaf.path for leaf in leaves.values() if leaf.physical_type == "INT96"}
@@ -48,10 +48,10 @@ class Parquet(TypedReader):
                     first = min(most, _FIRST_ROWS)
                     twins = exact and exact.iter_batches(first, [index], sorted(old_times), use_threads=False)
                     for part in parts:
-                        cells = self.pick(part, places)
+                        cells = self.pick(part, places, done)
                         if exact and twins:
                             exact.reader.set_batch_size(len(part))
-                            twin = self.pick(next(twins), times)
+                            twin = self.pick(next(twins), times, done)
                             cells |= {name: _nanoseconds(cells[name], twin[name]) for name in times}
                         if done + len(part) > start.index:
                             for column in cells.values():

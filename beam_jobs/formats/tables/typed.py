@@ -14,6 +14,7 @@ from beam_jobs.formats.tables.batch import Batch, Mark, is_file, is_list
 from beam_jobs.formats.tables.json_values import Path
 from beam_jobs.formats.tables.reader import Reader, block_bytes
 from prebatch.errors import InputError
+from prebatch.writer.arrow_columns import counted_index, numbers_of
 
 MAX_BATCH_ROWS = 16_384
 
@@ -21,9 +22,12 @@ MAX_BATCH_ROWS = 16_384
 @dataclasses.dataclass
 class TypedReader(Reader):
     paths: list[Path] = dataclasses.field(default_factory=list)  # Of `columns + objects`.
+    counted: dict[str, range] = dataclasses.field(default_factory=dict)  # Columns that pandas saved as a note.
 
     def describe(self, schema: pa.Schema) -> None:
-        found = list(_fields(schema, (), _features(schema)))
+        self.counted = counted_index(schema, self.count)
+        fields = [*schema, *(pa.field(name, pa.int64()) for name in self.counted)]
+        found = list(_fields(fields, (), _features(schema)))
         for names, are_objects in ((self.columns, False), (self.objects, True)):
             for path, kind, feature in found:
                 if _is_object(kind) == are_objects:
@@ -45,11 +49,13 @@ class TypedReader(Reader):
                 rows = np.arange(first + start, first + stop) + 1
                 yield Batch(self.file, columns, rows, position, first + start, Mark(first + stop))
 
-    def pick(self, part: pa.RecordBatch, places: Mapping[str, int]) -> dict[str, pa.Array]:
+    def pick(self, part: pa.RecordBatch, places: Mapping[str, int], first: int) -> dict[str, pa.Array]:
+        """`first` is the number of the part's first row."""
         cells = {}
         for name, place in places.items():
             top, *fields = self.paths[place]
-            cells[name] = pc.struct_field(part.column(top), fields) if fields else part.column(top)
+            column = numbers_of(self.counted[top], first, len(part)) if top in self.counted else part.column(top)
+            cells[name] = pc.struct_field(column, fields) if fields else column
         return cells
 
 

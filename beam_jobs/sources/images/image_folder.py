@@ -54,8 +54,9 @@ class ImageFolder(ImageSource):
         labelled = {image.split for image in found if image.class_name}
         strays = [image.member for image in found if not image.class_name and image.split in labelled]
         warnings += image_sets.passed_over(strays, "outside the class folders")
-        names = sorted({image.class_name for image in found if image.class_name})
-        classes = keylists.read_classes(self.classes) if self.classes else names
+        spelt = image_sets.spellings(found)
+        names = sorted(spelt)
+        classes = keylists.read_classes(self.classes) if self.classes else sorted(spelt.values())
         labels = {composed(name): label for label, name in enumerate(classes)}
         if len(labels) < len(classes):
             raise InputError(f"{self.classes} lists a class twice, with its accents spelt in two ways. Keep one.")
@@ -166,7 +167,7 @@ def _unstored(contents: _Contents) -> list[str]:
     tables = [note.name for note in contents.notes if storage.name(note.name) in _METADATA]
     return [
         *(
-            f"{text} The webdataset recipe stores such captions beside their images."
+            f"{text} The webdataset recipe stores such captions and labels beside their images."
             for text in image_sets.passed_over(captions, "named like an image")
         ),
         *(f"The columns of {name} are not stored. The table recipe stores them." for name in tables[:1]),

@@ -11,7 +11,9 @@ from beam_jobs.sources import split_names
 from prebatch.errors import InputError
 
 _IMAGE = re.compile(r"\.(jpe?g|jpe|jfif|jp2|png|webp|gif|bmp|tiff?|p[bgnp]m|heic|avif)$", re.IGNORECASE)
-_NOTES = re.compile(r"(\.(txt|md|xml|json|jsonl|[ct]sv|ya?ml|html?|pdf|py|sh|m|mat|md5)|readme|license|copying)$", re.I)
+_NOTES = re.compile(
+    r"(\.(txt|cls|md|xml|json|jsonl|[ct]sv|ya?ml|html?|pdf|py|sh|m|mat|md5)|readme|license|copying)$", re.I
+)
 _CLASS_ID = re.compile(r"n\d{8}")  # Many sets name classes by WordNet id. Such a folder is a class wherever it lies.
 
 Path = tuple[str, ...]
@@ -52,6 +54,15 @@ def is_note(name: str) -> bool:
 def composed(name: str) -> str:
     """macOS spells `é` as two characters, and other systems as one."""
     return unicodedata.normalize("NFC", name)
+
+
+def spellings(found: Iterable[Found]) -> dict[str, str]:
+    """Each class as its folders spell it, where they all agree. That spelling decides its place among the classes."""
+    seen: dict[str, set[str]] = collections.defaultdict(set)
+    for folder, name in {(image.member.name.rpartition("/")[0], image.class_name) for image in found}:
+        if name:
+            seen[name].add(next((part for part in folder.split("/") if composed(part) == name), name))
+    return {name: ways.pop() if len(ways) == 1 else name for name, ways in seen.items()}
 
 
 def classify(members: list[Member], default_split: str, conventions: Conventions) -> Classified:

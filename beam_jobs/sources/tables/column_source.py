@@ -103,6 +103,7 @@ class ColumnSource(KnowsSplits):
         choices, taken = self.choices(survey), set(taken)
         if are_all := choices is None:
             survey.ignored += filter(_is_index, survey.columns)
+            survey.leave_out_stray_folders()
             left_out = {fold(name) for name in (*used, *survey.ignored)}
             choices = _all_of(survey, [name for name in survey.columns if fold(name) not in left_out], taken)
         for name in choices or ():

@@ -63,6 +63,8 @@ class TypedColumn(Settings):
         if not shape:
             return self._numbers(batch)
         items, counts = batch.lists(self.column, ",")
+        while len(shape) == 1 and pa.types.is_fixed_size_list(kind := items.columns[self.column].type):
+            items, counts = items.lists(self.column, ",")[0], counts * kind.list_size  # `length` flattens a tensor.
         values = self._tensors(items, shape[1:])
         batch.adopt(items, counts)
         if shape[0] == ANY_LENGTH:

@@ -189,7 +189,7 @@ class Evidence:
         """None for lists of lists that make no tensor."""
         is_even = all(len(sizes) == 1 and 0 not in sizes for sizes in self.sizes)
         shape = tuple(min(sizes, default=0) for sizes in self.sizes)
-        if len(shape) > 1:
+        if len(shape) > 1 and not (self.is_fixed and shape[0] != length == np.prod(shape)):
             return (length or shape[0], *shape[1:]) if is_even and self.depths == {len(shape)} else None
         return (length,) if length else shape if not shape or (is_even and self.is_fixed) else (ANY_LENGTH,)
 

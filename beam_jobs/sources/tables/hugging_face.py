@@ -18,6 +18,7 @@ from prebatch.errors import InputError, UsageError, unknown
 NOTES = frozenset({"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"})
 
 _SHARD = re.compile(r"(?P<split>\w+)-\d{5}-of-\d{5}(-\w+)?\.(parquet|arrow)")
+_SLICE = re.compile(r"=|^\d[\d/_-]*$")  # Such a folder, as `lang=en` or `2021/03`, holds a part of one table.
 _FRONT_MATTER = re.compile(r"\ufeff?\s*---\s*\n(.*?)\n---", re.DOTALL)
 _MAX_CARD_BYTES = 16 << 20
 
@@ -157,7 +158,7 @@ def _by_folder(tables: Sequence[str]) -> dict[str, dict[str, str | None]]:
     for path in shards:
         folders.setdefault(storage.parent(path), []).append(path)
     configs = {folder: splits_of_shards(files) for folder, files in folders.items()}
-    are_plain = not any("=" in folder or split_names.named_splits(folder) for folder in folders)
+    are_plain = not any(_SLICE.search(folder) or split_names.named_splits(folder) for folder in folders)
     if folders and are_plain and all(all(files.values()) for files in configs.values()):
         return configs
     return {"": dict.fromkeys(tables)}

@@ -19,6 +19,7 @@ from transforms import images
 
 FILE_NAME = "file_name"  # In the metadata of a Hugging Face image folder. Further images are in `mask_file_name`.
 
+_PHOTO = r"(?i)\.(jpe?g|jpe|jfif|jp2|png|webp|bmp|tiff?|gif|p[bgnp]m|heic|avif)$"
 _NAMED = {
     "depth": re.compile(r"depth|disparity"),
     "mask": re.compile(
@@ -91,7 +92,7 @@ def _found_in(survey: Survey, columns: Iterable[str]) -> list[str]:
         elif is_binary(kind) or (is_file(kind) and not feature):
             data, paths = cells_of(survey.first([column]), column)
             starts = [cell.as_buffer()[: images.MARK_BYTES].to_pybytes() for cell in data[:16] if len(cell.as_buffer())]
-            is_photo = pc.match_substring_regex(paths, r"(?i)\.(jpe?g|png|webp|bmp|tiff?|gif|avif)$").true_count
+            is_photo = pc.match_substring_regex(paths, _PHOTO).true_count
             if 2 * sum(map(images.is_image, starts)) > len(starts) or (is_photo and not starts):
                 found.append(column)
     return found
@@ -111,6 +112,11 @@ def _seen_role(survey: Survey, column: str) -> str:
         except (OSError, ValueError, BadRecordError, Image.DecompressionBombError):
             continue
     return "image"
+
+
+def name_photos(survey: Survey, column: str) -> bool:
+    """Folders of sound and video have the same metadata as those of images."""
+    return bool(pc.match_substring_regex(cells_of(survey.first([column]), column)[1], _PHOTO).true_count)
 
 
 def are_paths(survey: Survey, column: str) -> bool:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from beam_jobs import inputs
@@ -18,6 +18,9 @@ _EXTENSIONS = re.compile(
     r"(\.(csv|tsv|txt|jsonl?|ndjson|parquet|arrows?|feather|ipc|np[yz]|gz|bz2|xz|zstd?))+$", re.IGNORECASE
 )
 _SHARD_NUMBER = re.compile(r"(?:^|[-_.])(\d+(?:-of-\d+)?)$")
+_SHARD_COUNT = re.compile(r"(.*)-\d+-of-(\d+)\b[^/]*")
+_UNFINISHED, _DELTA_LOG = "_temporary", "_delta_log"  # Spark's.
+_WORK_FOLDERS = frozenset({_UNFINISHED, _DELTA_LOG})
 _UNNAMED_ARRAY = "data"
 _MAX_CHECKED = 64
 
@@ -95,7 +98,9 @@ def _files(input: str, root: str, config: str | None, found: Found) -> tuple[hug
             raise UsageError("`config` chooses from a dataset's folder. Point --input at that, or leave it out.")
         paths = [path for path in files if named or storage.name(path) not in hugging_face.NOTES]
         return hugging_face.Chosen(hugging_face.splits_of_shards(paths)), {path: files[path] for path in paths}
-    chosen = hugging_face.choose(root, list(files), list(filter(_may_be_table, files)), config)
+    candidates = [path for path in files if _may_be_table(path) and not _WORK_FOLDERS & set(path.split("/"))]
+    chosen = hugging_face.choose(root, list(files), candidates, config)
+    found.warnings += _leftovers(root, files, chosen.splits)
     found.notes += (files[path] for path in chosen.notes)
     kept = {path: files[path] for path in chosen.splits}
     if any(inputs.SHARD.fullmatch(storage.name(path)) for path in kept):  # Only these must have all their shards.
@@ -104,10 +109,24 @@ def _files(input: str, root: str, config: str | None, found: Found) -> tuple[hug
         del kept[path]
     if left_out:
         found.warnings.append(
-            f"{files[left_out[0]].url}{f' and {len(left_out) - 1:,} more' * (len(left_out) > 1)}: not read, being a "
-            "copy of a table beside it, or having other columns. To choose the files yourself, give a glob."
+            f"{files[left_out[0]].url}{f' and {len(left_out) - 1:,} more' * (len(left_out) > 1)}: not read, being in "
+            "another format than the tables beside it, or having other columns. To choose the files, give a glob."
         )
     return chosen, kept
+
+
+def _leftovers(root: str, paths: Iterable[str], chosen: Iterable[str]) -> list[str]:
+    """Warnings about what earlier or failed writes leave in a folder, which repeats rows."""
+    warnings, folders = [], {name for path in paths for name in path.split("/")[:-1]}
+    if _UNFINISHED in folders:
+        warnings.append(f"{root}: {_UNFINISHED} is not read. The job that wrote this folder may not have finished.")
+    if _DELTA_LOG in folders:
+        warnings.append(f"{root} is a Delta Lake table, whose files also hold deleted and replaced rows. Export it.")
+    firsts: dict[str, re.Match[str]] = {}
+    for shard in filter(None, map(_SHARD_COUNT.fullmatch, chosen)):
+        if (first := firsts.setdefault(shard[1], shard))[2] != shard[2]:
+            return [*warnings, f"{root}: {first[0]} and {shard[0]} are of two sets of shards, and both sets are read."]
+    return warnings
 
 
 def _side_files(files: Mapping[str, FileInfo]) -> list[str]:
@@ -119,7 +138,13 @@ def _side_files(files: Mapping[str, FileInfo]) -> list[str]:
         return []
     stems = {_EXTENSIONS.sub("", path) for path in others}
 
+    has_json = any(format_of(path) == "jsonl" for path in others)
+    named = {split for path in others for split in split_names.named_splits(path)}
+
     def is_part(path: str) -> bool:
+        is_alike = format_of(path) == "arrow" or (has_json and format_of(path) == "json")
+        if not is_alike and named.issuperset(split_names.named_splits(path)):
+            return False  # Like `sample.json` beside `reviews.csv`, it may repeat rows.
         own = _columns(files[path].url) or set()
         return _EXTENSIONS.sub("", path) not in stems and 2 * len(own & columns) > len(own | columns)
 

@@ -78,6 +78,14 @@ class Survey:
         ordered = dict.fromkeys(fold(name) for table in self.tables for name in table.columns)
         return [names[folded] for folded in ordered if folded not in objects]
 
+    def leave_out_stray_folders(self) -> None:
+        """A folder such as `lr=0.1`, beside others that are not named so, gives no column."""
+        own = {fold(name) for table in self.tables for name in table.reader.columns}
+        for name in self.columns:
+            if fold(name) not in own and not all(table.has(name) for table in self.tables):
+                self.ignored.append(name)
+                self.warnings.append(f"Only some files lie in a folder named like {name}=..., so that is not stored.")
+
     def first(self, names: Sequence[str]) -> Batch:
         """The first batch of the first table that has these columns, and rows."""
         for table in self.tables:

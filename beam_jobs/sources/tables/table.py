@@ -13,7 +13,7 @@ import pydantic
 from beam_jobs.formats import keylists
 from beam_jobs.formats.tables import Batch, Table
 from beam_jobs.formats.tables.arrays import Arrays
-from beam_jobs.formats.tables.batch import flags, is_list
+from beam_jobs.formats.tables.batch import flags, is_binary, is_list
 from beam_jobs.labels.classes import ClassNumbers, Spelling
 from beam_jobs.recipe.settings import SideFile
 from beam_jobs.source import Example, Plan, Record, Rows, Unit
@@ -76,7 +76,9 @@ class TableSource(ColumnSource, TextSource, DecodesPhotos):
     def find_roles(self, survey: Survey) -> dict[str, str]:
         roles = super().find_roles(survey)
         is_image_folder = hugging_face.is_metadata(survey.tables[0].file) and survey.has(image_columns.FILE_NAME)
-        return {"image": image_columns.FILE_NAME} | roles if is_image_folder and self.image_column else roles
+        if is_image_folder and self.image_column and image_columns.name_photos(survey, image_columns.FILE_NAME):
+            return {"image": image_columns.FILE_NAME} | roles
+        return roles
 
     def replaced(self, role: str) -> str | None:
         return "label_columns" if role == "label" and self.label_columns else super().replaced(role)
@@ -100,7 +102,11 @@ class TableSource(ColumnSource, TextSource, DecodesPhotos):
             free = {name.lower(): name for name in survey.columns if name}
         else:
             free = {name: how.column or name for name, how in self.columns.items() if not how.type}
-        return image_columns.among(survey, free, self.roles, guess=bool(self.image_column))
+        main = self.role("image")[0]
+        if main and survey.has(main) and survey.having(main).type(main) in (pa.string(), pa.large_string()):
+            # Beside paths of images, plain bytes are more often a thumbnail than a second picture of the same size.
+            free = {name: column for name, column in free.items() if name in self.roles or not _is_raw(survey, column)}
+        return image_columns.among(survey, free, self.roles, guess=bool(main))
 
     def _plan_labels(
         self, survey: Survey, roles: dict[str, str], classes: list[str] | None, has_images: bool
@@ -197,6 +203,10 @@ def _is_target(table: Table) -> bool:
     if is_list(kind):
         return isinstance(table.reader, Arrays) or is_list(kind.value_type)
     return pa.types.is_floating(kind) and hugging_face.kind(table.feature("label")) == "Value"
+
+
+def _is_raw(survey: Survey, column: str) -> bool:
+    return survey.has(column) and is_binary(survey.having(column).type(column) or pa.null())
 
 
 def _only_class_label(survey: Survey) -> str | None:

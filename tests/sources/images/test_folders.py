@@ -49,6 +49,17 @@ def test_accents_spelt_in_two_ways_are_one_class(tmp_path, listed):
     assert found["validation", f"val/{DECOMPOSED}/1.jpg"] == plan.classes[0]
 
 
+def test_classes_spelt_in_one_way_keep_that_spelling_and_its_order(tmp_path):
+    write(tmp_path, named([f"{DECOMPOSED}/1.jpg", "caff/1.jpg"]))
+    found, plan = classes_of(ImageFolder(), tmp_path)
+    assert (plan.classes, found["train", "caff/1.jpg"]) == (sorted([DECOMPOSED, "caff"]), "caff")
+
+
+def test_labels_in_a_webdataset_tar_point_to_its_recipe(tmp_path):
+    _, plan = classes_of(ImageFolder(), write(tmp_path, {"0.tar": tar(named(["1.jpg", "1.cls"]))}))
+    assert "webdataset recipe" in plan.warnings[0]
+
+
 @pytest.mark.parametrize(
     "names",
     [
