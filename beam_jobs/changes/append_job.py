@@ -62,6 +62,10 @@ class AppendJob(Job):
     def result(self) -> str:
         return storage.join(self.channel.folder, "built.json")
 
+    @property
+    def may_lack_rows(self) -> bool:
+        return True
+
     def publish(self, manifest: Manifest) -> Manifest:
         storage.write(self.result, manifests.to_bytes(manifest))
         return manifest

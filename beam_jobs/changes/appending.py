@@ -54,6 +54,11 @@ def append(
         built, request = _build(change, inputs, _keys(change, overrides, bool(table)), skip_stored, Running(**running))
         if built is None:
             return change.unchanged()
+        for source in sorted(built.provenance["read"].keys() - built.splits.keys()):
+            count = built.provenance["read"][source]
+            change.warnings.append(f"All {count:,} new record(s) of {source} were filtered out or cannot be decoded.")
+        if not built.splits:
+            return change.unchanged()
         files.files |= built.files
         added = _add(change, adoption.adopt(files, built))
         if table:

@@ -72,6 +72,11 @@ class Job:
         cores = threads.cores()
         return max(min(round(2 * cores * task.size / max(self.input_bytes, 1)), cores, _MAX_DECODERS), 1)
 
+    @property
+    def may_lack_rows(self) -> bool:
+        """Whether a split whose records were all dropped is left out, and no error."""
+        return False
+
     def publish(self, manifest: Manifest) -> Manifest:
         return folder.publish(self.output, manifest, self.replaces)
 

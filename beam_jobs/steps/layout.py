@@ -42,6 +42,9 @@ def lay_out(staged: Staged, job: Job) -> Draft:
     for name, parts in list(notes.splits.items()):
         if any(Stream(PART, part.name) in staged.runs for part in parts):
             continue
+        if job.may_lack_rows:
+            del notes.splits[name]
+            continue
         if not parts[0].labelled_only:
             reasons = {**filtered(staged, parts), "undecodable": quarantined(staged, parts)}
             why = ", ".join(f"{count:,} {reason}" for reason, count in reasons.items() if count)

@@ -196,3 +196,23 @@ for name in ("plain", "changed", "compacted"):
     assert (plain, compacted) == (list(rows(tmp_path / "plain")), list(rows(tmp_path / "compacted")))
     assert "format version 2" in refusal
     assert "Upgrade prebatch" in refusal
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", sorted(BUILDS))
+def test_the_input_of_a_released_dataset_restores_a_row_that_is_gone(tmp_path, name):
+    """Each kind of recipe, as 2116655 stored it, must still make the same rows."""
+    root, raw = changed.released(name, tmp_path), changed.RELEASED / "raw"
+    _, input, keys = BUILDS[name]
+    files = {key: raw / keys[key] for key in ("validation_labels", "labelled", "pseudo_labels.table") if key in keys}
+    before = prebatch.open(root).to_arrow().read_all().sort_by("key")
+    counts = {split: one.examples for split, one in prebatch.open(root).manifest.splits.items()}
+    remove(root, [before["key"][0].as_py()], splits=["train"])
+    compact(root)
+    manifest = append(root, raw / input, files, skip_stored=True).manifest
+    after = prebatch.open(root).to_arrow().read_all().sort_by("key")
+    assert {split: one.examples for split, one in manifest.splits.items()} == counts
+    narrow = [column for column in before.column_names if column != "image"]
+    assert after.select(narrow).equals(before.select(narrow))
+    if name == "scenes":  # Now all that is not stored is filtered.
+        assert not append(root, raw / input, skip_stored=True).is_changed

@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
+import prebatch
 from beam_jobs.labels.teacher import files, views
 from beam_jobs.recipe.settings import PseudoLabels
 from prebatch.errors import InputError, PrebatchError, UsageError
@@ -324,3 +325,13 @@ def test_resnet18_from_the_hub_labels_real_photos(shared_data, tmp_path):
     assert manifest.splits["train"].read == 200
     assert 0.78 <= accuracies[0] < accuracies[1] < accuracies[2]
     assert len(list((tmp_path / "out/predictions").iterdir())) == 1
+
+
+def test_label_shows_a_network_the_stored_photo(photos, teacher, tmp_path):
+    from beam_jobs.changes import labelling
+
+    build("image_folder", photos, tmp_path, preprocess="", online="", codecs={"image": "original"})
+    labelling.label(tmp_path, {"pseudo_labels": {"teacher": teacher}})
+    ds = prebatch.open(tmp_path)
+    batch = ds.take(range(len(ds)), ["key", "label"])
+    assert batch["label"].tolist() == [s4l_prediction(photos / key)[0] for key in batch["key"]]
