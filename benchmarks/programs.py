@@ -23,6 +23,8 @@ PROGRAMS = {
     "build": Program("Building, against a bare pool", takes_photos=True),
     "changes": Program("Relabelling and other changes", takes_photos=True),
     "tokenising": Program("Tokenising"),
+    "writing": Program("Writing from Python"),
+    "scale": Program("Builds at scale"),
 }
 
 

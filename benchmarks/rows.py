@@ -11,7 +11,6 @@ from prebatch.format.versions import Draft
 from prebatch.writer.shards import write_shard
 
 TITLES = {"images": "256 px images", "tetrominoes": "Tetrominoes-sized rows", "text": "Text byte ids"}
-COUNTS = {"images": 4096, "tetrominoes": 16_384, "text": 16_384}
 
 _SHARD_BYTES = 256 << 20
 
