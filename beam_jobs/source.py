@@ -1,4 +1,4 @@
-"""What a source is: the only code that knows a raw format. docs/plugins.md describes it for users."""
+"""What a source is: the only code that knows a raw format. docs/building/plugins.md describes it for users."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence

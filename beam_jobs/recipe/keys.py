@@ -1,4 +1,4 @@
-"""The pipeline's own recipe keys; a source holds the others. docs/recipes.md describes each."""
+"""The pipeline's own recipe keys; a source holds the others. docs/building/recipes.md describes each."""
 
 import typing
 from typing import Annotated, Any, Literal, Self, TypeVar
@@ -77,7 +77,7 @@ def _vocabularies(value: Any) -> Any:
 
 
 class Analysis(Settings):
-    """Full passes over the first training split. docs/analysis.md describes each key."""
+    """Full passes over the first training split. docs/building/analysis.md describes each key."""
 
     statistics: Annotated[list[str], _columns("image")] = []
     class_counts: Annotated[list[str], _columns("label")] = []

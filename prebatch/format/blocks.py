@@ -1,4 +1,4 @@
-"""The fixed-rate photo codec, `blocks`. docs/codecs.md specifies a frame.
+"""The fixed-rate photo codec, `blocks`. docs/building/codecs.md specifies a frame.
 
 All arithmetic is in integers, so this code, JAX and prebatch/native/blocks.c agree in every bit on any CPU.
 """

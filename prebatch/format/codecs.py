@@ -1,4 +1,4 @@
-"""Decodes the columns that are stored with a codec. docs/codecs.md specifies each frame.
+"""Decodes the columns that are stored with a codec. docs/building/codecs.md specifies each frame.
 
 Decoders raise ValueError for a frame that does not hold what its column says.
 """

@@ -1,7 +1,7 @@
 """Which row of which dataset goes where in a weighted mix: index arithmetic, with no I/O.
 
 The global batches, end to end, are numbered slots. `Share` says which slots are a dataset's, and `_dealt` fills
-them with its epochs. docs/mixing.md specifies both: a resumed run relies on them never changing.
+them with its epochs. docs/training/mixing.md specifies both: a resumed run relies on them never changing.
 """
 
 import dataclasses

@@ -1,4 +1,4 @@
-"""Batches as globally sharded `jax.Array`s, sent to the devices ahead of the step. See docs/jax.md."""
+"""Batches as globally sharded `jax.Array`s, sent to the devices ahead of the step. See docs/training/jax.md."""
 
 import contextlib
 from collections.abc import Callable, Generator, Mapping, Sequence

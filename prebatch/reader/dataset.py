@@ -44,7 +44,7 @@ def open(
     """Opens one split of the dataset that `prebatch build --output` wrote there, by default in its latest version.
 
     `decode_threads` serves columns with a codec. The other options apply to gs://, s3:// and HTTP, and are in
-    docs/streaming.md.
+    docs/training/streaming.md.
     """
     options = Options.of(
         cache_dir=cache_dir,

@@ -1,4 +1,4 @@
-"""Several datasets read as one, each with its share of the rows. See docs/mixing.md."""
+"""Several datasets read as one, each with its share of the rows. See docs/training/mixing.md."""
 
 import collections
 import contextlib

@@ -1,4 +1,4 @@
-"""Batches as a `tf.data.Dataset`, for `tf.distribute`, Keras and S4L's models. See docs/tensorflow.md."""
+"""Batches as a `tf.data.Dataset`, for `tf.distribute`, Keras and S4L's models. See docs/training/tensorflow.md."""
 
 import contextlib
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence

@@ -1,4 +1,4 @@
-"""Batches as dicts of PyTorch tensors, for any number of ranks and DataLoader workers. See docs/pytorch.md."""
+"""Batches as dicts of PyTorch tensors, for any number of ranks and DataLoader workers. See docs/training/pytorch.md."""
 
 from collections.abc import Mapping, Sequence
 

@@ -23,7 +23,7 @@ def picture(shape, kind):
 
 
 def as_specified(frame, height, width, channels):
-    """docs/codecs.md, one pixel at a time and in real numbers."""
+    """docs/building/codecs.md, one pixel at a time and in real numbers."""
     rows, columns, data, planes = -(-height // 8) * 8, -(-width // 8) * 8, iter(frame), []
     for number in range(channels):
         plane = np.zeros((rows // 2, columns // 2) if number else (rows, columns), np.float32)

@@ -23,7 +23,7 @@ from tests.datasets import write_dataset
 REPOSITORY = pathlib.Path(__file__).parents[2]
 PAGES = {
     str(path.relative_to(REPOSITORY)): path.read_text()
-    for path in [REPOSITORY / "README.md", *REPOSITORY.glob("docs/*.md")]
+    for path in [REPOSITORY / "README.md", *REPOSITORY.glob("docs/**/*.md")]
 }
 
 
@@ -42,6 +42,11 @@ def test_links(page):
         assert path.exists(), target
         headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE) if anchor else []
         assert not anchor or anchor in [re.sub(r"[^\w\- ]", "", text.lower()).replace(" ", "-") for text in headings]
+
+
+def test_the_index_lists_every_page():
+    listed = {f"docs/{target}" for target in re.findall(r"\]\(([^)#]+)", PAGES["docs/README.md"])}
+    assert listed == PAGES.keys() - {"README.md", "docs/README.md"}
 
 
 def test_every_command_parses_and_sets_real_keys(monkeypatch):
@@ -102,9 +107,11 @@ def test_python_runs(page, datasets, monkeypatch):
     import keras
     import tensorflow as tf
 
-    name = {"docs/text.md": "dataset", "docs/analysis.md": "dataset", "docs/recipes-objects.md": "scenes"}.get(
-        page, "built"
-    )
+    name = {
+        "docs/input/text-classification.md": "dataset",
+        "docs/building/analysis.md": "dataset",
+        "docs/input/scenes.md": "scenes",
+    }.get(page, "built")
     real_open, opened = prebatch.open, []
 
     def open_ours(_, *arguments, **options):

@@ -15,17 +15,17 @@ from beam_jobs.recipe.settings import PseudoLabels
 from beam_jobs.sources.registry import source_class
 
 REPOSITORY = pathlib.Path(__file__).parents[2]
-PAGES = {path.stem: path.read_text() for path in REPOSITORY.glob("docs/**/*.md")}
+PAGES = {path.stem: path.read_text() for path in REPOSITORY.glob("docs/**/*.md") if path.parent.name != "tutorials"}
 
 # The pages that describe each group of keys. A source's keys may also be on the page of one that it builds on.
-GROUPS = {"recipes": Recipe, "analysis": Analysis, "labels teacher recipes-records": PseudoLabels}
+GROUPS = {"recipes": Recipe, "analysis": Analysis, "labels teacher records": PseudoLabels}
 SOURCES = {
     "photos": ["image_folder", "imagenet"],
-    "webdataset recipes-records": ["webdataset"],
-    "recipes-records": ["tfrecord", "text_lines", "fixed_length", "tfds", "imagenet_tfrecord"],
-    "recipes-objects": ["multi_object", "sunds_frames", "waymo_open"],
-    "text": ["goemotions", "civil_comments", "imdb_reviews"],
-    "tables hugging-face text": ["table"],
+    "webdataset records": ["webdataset"],
+    "records": ["tfrecord", "text_lines", "fixed_length", "tfds", "imagenet_tfrecord"],
+    "scenes": ["multi_object", "sunds_frames", "waymo_open"],
+    "text-classification": ["goemotions", "civil_comments", "imdb_reviews"],
+    "tables hugging-face text-classification": ["table"],
     "documents tables": ["documents"],
 }
 DESCRIBED = [*GROUPS.items(), *((pages, source_class(name)) for pages, names in SOURCES.items() for name in names)]

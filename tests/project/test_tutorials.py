@@ -16,7 +16,7 @@ import prebatch
 from benchmarks.stores import serve
 
 REPOSITORY = pathlib.Path(__file__).parents[2]
-TUTORIALS = {path.stem.removeprefix("tutorial-"): path for path in REPOSITORY.glob("docs/tutorial-*.md")}
+TUTORIALS = {path.stem: path for path in REPOSITORY.glob("docs/tutorials/*.md")}
 STEP = re.compile(r"^```(\w*)\n(.*?)^```$|(?<=\n\n)((?: {4}[^\n]*\n)+)", re.DOTALL | re.MULTILINE)
 
 pytestmark = pytest.mark.slow

@@ -221,7 +221,7 @@ def test_bad_arguments_are_refused_at_once(root):
             adapter.train(ds, 8, **options)
 
 
-@pytest.mark.parametrize("name", ["README.md", "docs/pytorch.md"])
+@pytest.mark.parametrize("name", ["README.md", "docs/training/pytorch.md"])
 def test_the_manuals_code_runs(root, monkeypatch, tmp_path, name):
     """The other pages' tests run where there is no PyTorch."""
     page = (pathlib.Path(__file__).parents[2] / name).read_text().replace("range(1000)", "range(steps)")

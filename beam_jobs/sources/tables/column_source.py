@@ -40,7 +40,7 @@ def _choices(value: Any) -> Any:
 
 
 class ColumnSource(KnowsSplits):
-    """Yields `Rows` of `key` and the columns that `choices` names. docs/tables.md describes the keys."""
+    """Yields `Rows` of `key` and the columns that `choices` names. docs/input/tables.md describes the keys."""
 
     ROLES: ClassVar[tuple[str, ...]] = ("key", "split")  # Each has a recipe key, such as `key_column`.
 

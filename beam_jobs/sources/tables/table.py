@@ -1,4 +1,4 @@
-"""A user's own tables, and Hugging Face datasets. docs/tables.md describes the keys."""
+"""A user's own tables, and Hugging Face datasets. docs/input/tables.md describes the keys."""
 
 import dataclasses
 import functools

@@ -1,4 +1,4 @@
-"""Documents or conversations, from tables or text files, for a language model. docs/documents.md has the keys."""
+"""Documents or conversations, from tables or text files, for a language model. docs/input/documents.md has the keys."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
