@@ -15,6 +15,7 @@ from prebatch import storage
 from prebatch.errors import UsageError
 
 _LOADING = threading.RLock()  # Or a second thread would find a module that has only begun to run.
+_imported: dict[str, tuple[Any, bytes]] = {}  # By file: its module's spec, which a reload replaces, and its text then.
 
 
 def load(path: str) -> Any:
@@ -37,12 +38,20 @@ def source_checksum(path: str) -> str:
     """Changes when the file that defines a plug-in does, or its code as loaded: a notebook's has no file."""
     plugin = inspect.unwrap(load(path))
     plugin = getattr(plugin, "func", plugin)
-    file = getattr(inspect.getmodule(plugin), "__file__", None)
+    module = inspect.getmodule(plugin)
+    file = getattr(module, "__file__", None)
+    text = storage.read(file) if file and os.path.isfile(file) else b""
+    if file and (spec := getattr(module, "__spec__", None)):
+        known_spec, known_text = _imported.get(file, (None, b""))
+        if known_spec is spec and known_text != text:
+            raise UsageError(
+                f"{file} has changed since it was imported, so its old code would run. "
+                "Call importlib.reload on its module, or name the plug-in as file.py:name."
+            )
+        _imported[file] = spec, text
     members = vars(plugin).values() if isinstance(plugin, type) else [plugin]
     code = [_spelt_out(member.__code__) for member in members if inspect.isfunction(member)]
-    return xxhash.xxh3_64_hexdigest(
-        (storage.read(file) if file and os.path.isfile(file) else b"") + repr(code).encode()
-    )
+    return xxhash.xxh3_64_hexdigest(text + repr(code).encode())
 
 
 def _spelt_out(value: Any) -> Any:
