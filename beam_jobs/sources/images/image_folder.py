@@ -67,6 +67,8 @@ class ImageFolder(ImageSource):
             warnings += _surprising_numbers(names, folders)
         if names and (bare := {image.split for image in found} - labelled - {"test"}):
             warnings.append(f"The split {min(bare)} has no class folders, so its labels are -1.")
+        if not names and len(inputs) > 1:
+            warnings.append("Labels are -1. If each --input is one class, give the folder that holds them instead.")
         items = [
             Item(image.member, image.split, labels[image.class_name] if image.class_name else NO_LABEL)
             for image in found

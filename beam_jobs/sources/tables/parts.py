@@ -21,6 +21,7 @@ _SHARD_NUMBER = re.compile(r"(?:^|[-_.])(\d+(?:-of-\d+)?)$")
 _SHARD_COUNT = re.compile(r"(.*)-\d+-of-(\d+)\b[^/]*")
 _UNFINISHED, _DELTA_LOG = "_temporary", "_delta_log"  # Spark's.
 _WORK_FOLDERS = frozenset({_UNFINISHED, _DELTA_LOG})
+_BUILT = re.compile(r"(.+/)data/[0-9a-f]{32}/")
 _UNNAMED_ARRAY = "data"
 _MAX_CHECKED = 64
 
@@ -62,13 +63,17 @@ def find(names: Sequence[str], config: str | None, own_splits: Mapping[str, str]
     while not all(f"{root}/".startswith(common.rstrip("/") + "/") for root in roots) and common:
         common = storage.parent(common)
     numpy: dict[str, dict[str, FileInfo]] = {}  # By root, since several inputs may name the columns of one table.
+    listed: list[list[FileInfo]] = []
     for input, root in zip(names, roots, strict=True):
         chosen, files = _files(input, root, config, found)
+        listed.append(list(files.values()))
+        folder = split_names.folder_of_input(root) if len(set(roots)) > 1 else ""
         if not files:
             raise InputError(
                 f"No input found in {storage.absolute(input)}: no CSV, TSV, JSON, Parquet, Arrow or NumPy files."
             )
-        for path, file in files.items():
+        for below, file in files.items():
+            path = below if split_names.named_splits(below) else split_names.within(folder, below)
             if not file.size and not compression.by_suffix(path):
                 found.notes.append(file)
                 found.warnings.append(inputs.empty_warning(file))
@@ -76,7 +81,8 @@ def find(names: Sequence[str], config: str | None, own_splits: Mapping[str, str]
                 numpy.setdefault(root, {})[path] = file
             else:
                 stem = _EXTENSIONS.sub("", path)
-                found.parts.append(Part((file,), stem, common, chosen.splits[path], None, chosen.classes))
+                found.parts.append(Part((file,), stem, common, chosen.splits[below], None, chosen.classes))
+    inputs.refuse_overlap(names, listed)
     for files in numpy.values():
         found.parts += _array_parts(files, common, {*split_names.WORDS, *map(fold, own_splits)})
     return found
@@ -93,6 +99,8 @@ def _files(input: str, root: str, config: str | None, found: Found) -> tuple[hug
     named = storage.stat(storage.absolute(input))
     is_folder = bool(named and named.is_folder)
     files = {inputs.relative(file.url, root): file for file in inputs.find_files(input, in_shards=not is_folder)}
+    if not named or is_folder:
+        files = _without_datasets(files)
     if not is_folder:
         if config:
             raise UsageError("`config` chooses from a dataset's folder. Point --input at that, or leave it out.")
@@ -113,6 +121,13 @@ def _files(input: str, root: str, config: str | None, found: Found) -> tuple[hug
             "another format than the tables beside it, or having other columns. To choose the files, give a glob."
         )
     return chosen, kept
+
+
+def _without_datasets(files: dict[str, FileInfo]) -> dict[str, FileInfo]:
+    """A dataset that was built into the input's folder earlier holds Arrow files with the same rows."""
+    roots = {built[1] for built in map(_BUILT.match, files) if built and f"{built[1]}manifest.json" in files}
+    own = tuple(root + name for root in roots for name in ("manifest.json", "data/", "predictions/", "_staging/"))
+    return {path: file for path, file in files.items() if not path.startswith(own)}
 
 
 def _leftovers(root: str, paths: Iterable[str], chosen: Iterable[str]) -> list[str]:

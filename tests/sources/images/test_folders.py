@@ -55,6 +55,11 @@ def test_classes_spelt_in_one_way_keep_that_spelling_and_its_order(tmp_path):
     assert (plan.classes, found["train", "caff/1.jpg"]) == (sorted([DECOMPOSED, "caff"]), "caff")
 
 
+def test_class_folders_given_as_inputs_get_a_warning(tmp_path):
+    write(tmp_path, named(["cat/1.jpg", "dog/2.jpg"]))
+    assert "Labels are -1" in classes_of(ImageFolder(), tmp_path / "cat", tmp_path / "dog")[1].warnings[0]
+
+
 def test_labels_in_a_webdataset_tar_point_to_its_recipe(tmp_path):
     _, plan = classes_of(ImageFolder(), write(tmp_path, {"0.tar": tar(named(["1.jpg", "1.cls"]))}))
     assert "webdataset recipe" in plan.warnings[0]

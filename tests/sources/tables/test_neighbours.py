@@ -7,6 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
+import prebatch
 from tests.sources.tables.reading import lines, read, saved
 
 
@@ -81,3 +82,26 @@ def test_leftovers_of_other_writes(tmp_path, other, rows, warning):
 def test_infinity_is_kept_whatever_its_neighbours(tmp_path):
     parquet(tmp_path / "a.parquet", x=[np.inf, np.nan])
     assert read(tmp_path, missing="drop").column("x") == [np.inf]
+
+
+@pytest.mark.parametrize("name", ["part-0.parquet", "n.npy"])
+def test_inputs_named_for_splits_are_those_splits(tmp_path, name):
+    for number, split in enumerate(["train", "test"]):
+        (tmp_path / split).mkdir()
+        path = tmp_path / split / name
+        np.save(path, [number]) if name.endswith(".npy") else parquet(path, n=[number])
+    result = read(tmp_path / "train", tmp_path / "test")
+    assert (result.column("n"), result.column("n", "test")) == ([0], [1])
+    assert result.splits == read(tmp_path).splits
+
+
+def test_a_file_in_two_inputs_is_refused(tmp_path):
+    saved(tmp_path, {"more/a.csv": "n\n1\n"})
+    with pytest.raises(prebatch.InputError, match="both in"):
+        read(tmp_path, tmp_path / "more")
+
+
+def test_a_dataset_built_inside_the_input_is_not_read_again(tmp_path):
+    prebatch.write([{"n": 1, "m": 2}], saved(tmp_path, {"a.csv": "n,m\n1,2\n"}) / "built")
+    result = read(tmp_path)
+    assert (result.column("n"), result.plan.warnings) == ([1], [])
