@@ -26,9 +26,16 @@ from transforms.preprocess import Preprocess
 
 # A group is one task for a decoder thread.
 _GROUP_RECORDS = 32
+_GROUP_ROWS = 1024
 _GROUP_BYTES = 8 << 20
 
 Filter = Callable[[Example], bool]
+
+
+class _Row(Record):
+    """A table's row, whose payload is its example."""
+
+    __slots__ = ()
 
 
 class Finished(NamedTuple):
@@ -88,7 +95,7 @@ class Steps:
                 self._finish(prepared, item.split, batch, digests, packer, group)
                 continue
             for record in _records(item):
-                outcome = self._example(record, source if record is item else None)
+                outcome = self._example(record, None if isinstance(record, _Row) else source)
                 if isinstance(outcome, Dropped):
                     prepared.dropped.append(outcome)
                 else:
@@ -100,15 +107,12 @@ class Steps:
             self._finish(prepared, split, batch, [digest for _, digest in kept], packer, group)
         return prepared
 
-    def sliced(self, stream: Iterable[Item]) -> Iterator[Item]:
-        """Cuts up tables whose rows are worked on singly, which may make them far larger."""
+    def singly(self, stream: Iterable[Item]) -> Iterator[Item]:
+        """Takes apart tables whose rows are worked on one by one, which may make them far larger."""
         before = 0
         for item in stream:
-            if isinstance(item, Rows) and len(item.table) > _GROUP_RECORDS and self._works_on_examples(item.split):
-                count = len(item.table)
-                for start in range(0, count, _GROUP_RECORDS):
-                    position = before + (item.position - before) * min(start + _GROUP_RECORDS, count) // count
-                    yield dataclasses.replace(item, table=item.table.slice(start, _GROUP_RECORDS), position=position)
+            if isinstance(item, Rows) and self._works_on_examples(item.split):
+                yield from _records(item, before)
             else:
                 yield item
             before = max(before, item.position)
@@ -116,12 +120,12 @@ class Steps:
     def grouped(self, stream: Iterable[Item]) -> Iterator[list[Item]]:
         group: list[Item] = []
         records = size = 0
-        for item in self.sliced(stream):
+        for item in self.singly(stream):
             group.append(item)
-            if isinstance(item, Record):
+            if isinstance(item, _Row):
+                size += max(item.size, self._kept_bytes, _GROUP_BYTES // _GROUP_ROWS)
+            elif isinstance(item, Record):
                 records, size = records + 1, size + max(item.size, self._record_bytes)
-            elif self._works_on_examples(item.split):
-                records, size = records + 1, size + max(item.table.nbytes, len(item.table) * self._kept_bytes)
             else:
                 size += _GROUP_BYTES if self._encoders else 8 * item.table.get_total_buffer_size()
             if records == _GROUP_RECORDS or size >= _GROUP_BYTES:
@@ -231,8 +235,13 @@ def _bytes_of(example: Example) -> int:
     return sum(len(one) if isinstance(one, str | bytes) else getattr(one, "nbytes", 8) for one in example.values())
 
 
-def _records(item: Item) -> Iterable[Record]:
+def _records(item: Item, before: int = 0) -> Iterator[Record]:
+    """`before` is the position at which a table starts."""
     if isinstance(item, Record):
-        return [item]
-    examples = rows.to_examples(rows.from_table(item.table))
-    return (Record(item.split, example["key"], item.file, example) for example in examples)
+        yield item
+        return
+    count = len(item.table)
+    size = item.table.nbytes // max(count, 1)
+    for number, example in enumerate(rows.to_examples(rows.from_table(item.table)), 1):
+        position = before + (item.position - before) * number // count
+        yield _Row(item.split, example["key"], item.file, example, size, position)

@@ -120,7 +120,7 @@ def _prepared(job: Job, task: Task, units: list[Unit], skip: int, progress: _Pro
     """A task too large to leave to one core, such as a lone gzip stream, gets a reader and decoder threads."""
     source, steps, decoders = job.source(task), prepare.Steps(job.recipe), job.decoder_threads(task)
     stream = items.of_units(job.recipe, source, units, task.is_unlabelled, progress.begin)
-    counted = _Counted(itertools.islice(steps.sliced(stream), skip, None))
+    counted = _Counted(itertools.islice(steps.singly(stream), skip, None))
     groups, work = steps.grouped(counted), functools.partial(steps.prepare, source)
     with contextlib.ExitStack() as stack:
         if decoders < 2:

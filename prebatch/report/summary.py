@@ -67,7 +67,7 @@ def _notes(split: Split, columns: bool) -> list[str]:
     if columns:
         notes.append("; ".join(f"{name} {column}" for name, column in split.columns.items()))
     if hidden := sum(segment.stored for segment in split.all_segments()) - split.examples:
-        notes.append(f"{hidden:,} more rows are stored, but hidden")
+        notes.append(f"hidden rows that are still stored: {hidden:,}")
     if split.filtered:
         notes.append("filtered " + ", ".join(f"{count:,} {reason}" for reason, count in split.filtered.items()))
     notes += documents.notes(split)

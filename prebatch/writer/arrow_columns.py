@@ -34,14 +34,16 @@ def numbers_of(index: range, first: int, count: int) -> pa.Array:
 
 
 def flattened(name: str, values: pa.Array) -> Iterator[tuple[str, pa.Array]]:
-    """Fields of objects become columns, and dates and decimals become text, which loses nothing."""
+    """Fields of objects become columns, dates become text, and decimals numbers."""
     if pa.types.is_dictionary(values.type):
         values = values.dictionary.cast(_plain(values.type.value_type)).take(values.indices)
     if pa.types.is_struct(values.type):
         for field, inner in zip(values.type, values.flatten(), strict=True):
             yield from flattened(f"{name}.{field.name}", inner)
-    elif pa.types.is_temporal(values.type) or pa.types.is_decimal(values.type):
+    elif pa.types.is_temporal(values.type):
         yield name, values.cast(pa.string())
+    elif pa.types.is_decimal(values.type):  # By way of text, since Arrow's direct cast can miss the nearest float.
+        yield name, values.cast(pa.int64()) if values.type.scale <= 0 else values.cast(pa.string()).cast(pa.float64())
     elif pa.types.is_map(values.type) or (is_list(values.type) and not _holds_numbers(values.type)):
         encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=_as_text).encode
         yield name, pa.array([None if one is None else encode(one) for one in values.to_pylist()], pa.string())

@@ -141,8 +141,11 @@ class Intake:
 
     def _typed(self, batch: pa.RecordBatch, is_pandas: bool) -> pa.RecordBatch:
         columns: dict[str, pa.Array] = {}
-        flat = map(arrow_columns.flattened, batch.schema.names, batch.columns)
-        for name, values in itertools.chain.from_iterable(flat):
+        flat: list[tuple[str, pa.Array]] = []
+        for name, values in zip(batch.schema.names, batch.columns, strict=True):
+            with self._blaming(self._count, what=f"Column {name!r}, in this or a later row: "):
+                flat += arrow_columns.flattened(name, values)
+        for name, values in flat:
             if is_pandas and pa.types.is_floating(values.type) and values.null_count:
                 values = pa.array(values.to_numpy(zero_copy_only=False))  # Arrow took pandas' NaN for missing.
             with self._blaming(self._count + ((missing := rows.first_missing(values)) or 0)):

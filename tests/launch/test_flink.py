@@ -14,20 +14,27 @@ from apache_beam.options.pipeline_options import PipelineOptions
 
 import prebatch
 from beam_jobs import build as building
+from beam_jobs.changes.appending import append
+from beam_jobs.changes.compacting import compact
+from beam_jobs.changes.labelling import label
 from beam_jobs.io import ReadFromPrebatch, WriteToPrebatch
 from beam_jobs.launch import runners
 from prebatch import storage
 from runner_configs import flink_server
 from tests import photos, plugins, stores, tokenizing
 from tests.builds import build, stored_bytes
+from tests.changes import changed
 from tests.photos import SMALL, WNIDS
 from tests.writer.test_write import examples
 
 JARS = pathlib.Path(__file__).parents[2] / ".cache" / "flink"
 
-pytestmark = pytest.mark.skipif(
-    not (shutil.which("java") and any(JARS.glob("*.jar"))), reason="needs Java and `make flink-jars`"
-)
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(
+        not (shutil.which("java") and any(JARS.glob("*.jar"))), reason="needs Java and `make flink-jars`"
+    ),
+]
 
 
 def free_port():
@@ -164,3 +171,14 @@ def test_a_user_s_own_pipeline_reads_and_writes(tmp_path, flink_flags):
     with beam.Pipeline(options=options) as start:
         start | ReadFromPrebatch(tmp_path / "first") | WriteToPrebatch(tmp_path / "second", stored_batch=8)
     assert stored_bytes(tmp_path / "second") == stored_bytes(tmp_path / "first")
+
+
+def test_a_dataset_changes_as_it_does_locally(tmp_path, flink_flags):
+    more = changed.table(tmp_path / "more.csv", map(changed.example, range(40, 50)))
+    for name, running in {"local": {}, "flink": {"runner_config": "flink", "beam_flags": flink_flags}}.items():
+        root = changed.written(tmp_path / name)
+        append(root, more, **running)
+        label(root, {"pseudo_labels.teacher": changed.teacher, "pseudo_labels.min_confidence": 0.6}, **running)
+        compact(root, **running)
+    assert 0 < len(changed.rows(tmp_path / "flink")) < 50
+    assert prebatch.open(tmp_path / "flink").fingerprint == prebatch.open(tmp_path / "local").fingerprint

@@ -137,11 +137,13 @@ def test_leaving_a_loop_early_leaks_no_thread_or_file(tmp_path):
     ds = prebatch.open(write_dataset(tmp_path, {"train": numbered(400)}))
 
     def resources():
+        """Threads and sockets that earlier tests left may end meanwhile, so only new ones count."""
         with open("/proc/self/maps") as maps:
-            return set(threading.enumerate()), len(os.listdir("/proc/self/fd")), str(tmp_path) in maps.read()
+            is_mapped = str(tmp_path) in maps.read()
+        return set(threading.enumerate()) - threads, max(len(os.listdir("/proc/self/fd")) - files, 0), is_mapped
 
     gc.collect()
-    before = resources()
+    threads, files, before = set(threading.enumerate()), len(os.listdir("/proc/self/fd")), (set(), 0, False)
     gc.disable()
     try:
         for loop in (ds.train(4), ds.eval(4), ds.paired(4)):

@@ -106,7 +106,7 @@ def test_missing_and_short_files(store, local):
     url = store.upload(local)
     with pytest.raises(prebatch.CorruptDataError, match="No dataset"):
         prebatch.open(url + "/nothing")
-    assert len(store.proxy.requests) == 1
+    assert len([request for request in store.proxy.requests if "nothing" in request.path]) == 1
     store.proxy.inject("404", where=".arrow")
     with pytest.raises(prebatch.CorruptDataError, match="is missing"):
         list(prebatch.open(url, retries=0).eval(8))

@@ -106,7 +106,7 @@ def test_hidden_rows_and_replaced_labels_are_never_shown(tmp_path, capsys):
     capsys.readouterr()
     assert main(["inspect", root, "--html", str(tmp_path / "report.html")]) == 0
     text = capsys.readouterr().out
-    assert "version 2" in text and "train: 20 more rows are stored, but hidden" in text
+    assert "version 2" in text and "train: hidden rows that are still stored: 20" in text
     page = (tmp_path / "report.html").read_text()
     assert set(re.findall("(kept|gone)-", page)) == {"kept"}
     assert set(re.findall("<strong>(old|new)<", page)) == {"new"}

@@ -177,7 +177,7 @@ def test_an_empty_list_takes_the_type_of_its_column(tmp_path):
 
 def test_a_dictionary_of_decimals(tmp_path):
     prebatch.write(pa.table({"price": pa.array([decimal.Decimal("1.50")]).dictionary_encode()}), tmp_path)
-    assert read_rows(tmp_path)["0"]["price"] == "1.50"
+    assert read_rows(tmp_path)["0"]["price"] == 1.5
 
 
 def test_a_generator_may_reuse_its_dict_and_its_array(tmp_path):
