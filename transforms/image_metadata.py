@@ -17,6 +17,7 @@ _XMP_ORIENTATION = re.compile(rb'tiff:Orientation(?:="|>)([1-8])')
 _APP1, _START_OF_SCAN = 0xE1, 0xDA
 _JPEG_METADATA = {*range(_APP1, 0xEE), 0xEF, 0xFE}  # JFIF's and Adobe's segments say how colours are coded.
 _JPEG_SEGMENT = re.compile(rb"\xff([^\x00\x01\xd0-\xd9\xff])(..)", re.DOTALL)
+_AVIF_EXIF_ITEM = re.compile(rb"(infe\x02.{7})Exif", re.DOTALL)
 _PNG_PICTURE = (b"IHDR", b"PLTE", b"IDAT", b"IEND")
 _PNG_CHUNK = struct.Struct(">I4s")
 # For each orientation: whether to swap the axes, and then the steps along the rows and the columns.
@@ -65,8 +66,11 @@ def of_image(image: Image.Image) -> int:
         return UPRIGHT
 
 
-def stripped(data: bytes | memoryview) -> tuple[bytes, int] | None:
-    """A JPEG or PNG without its metadata, and its orientation: Pillow refuses large or damaged notes and profiles."""
+def stripped(data: bytes | memoryview) -> tuple[bytes, int | None] | None:
+    """A picture without its metadata, and any orientation in that: Pillow refuses large or damaged notes."""
+    if data[4:8] == b"ftyp":  # AVIF passes over an item of an unknown type, and keeps its orientation elsewhere.
+        renamed, count = _AVIF_EXIF_ITEM.subn(rb"\1skip", bytes(data), 1)
+        return (renamed, None) if count else None
     if data[:2] == JPEG_START:
         cuts = [(start, end) for marker, start, end in _jpeg_segments(data) if marker in _JPEG_METADATA]
         orientation = of_jpeg(data)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 import simplejpeg
-from PIL import Image, UnidentifiedImageError
+from PIL import Image, TiffImagePlugin, UnidentifiedImageError
 
 from prebatch.errors import BadRecordError
 from prebatch.format.codecs import JPEG_START
@@ -58,6 +58,8 @@ def decode_rgb(data: bytes | memoryview, *, upright: bool = False) -> np.ndarray
     """
     if data[:2] != JPEG_START:
         pixels = _decode(data, image_depths.to_rgb, upright)
+        if not (pixels[0].any() or pixels.any()) and (_is_deep_png(data) or _TIFF.match(data)):
+            image_depths.refuse_dark_colour(data)
     elif upright:
         pixels = image_metadata.turned(_decode_jpeg(data), image_metadata.of_jpeg(data))
     else:
@@ -67,9 +69,9 @@ def decode_rgb(data: bytes | memoryview, *, upright: bool = False) -> np.ndarray
 
 def decode_stored(data: bytes | memoryview, *, upright: bool = False) -> np.ndarray:
     """The values as the file stores them, [H,W] or [H,W,C], 8 or 16 bits: for masks and depth."""
-    if data[:8] == image_metadata.PNG_START and data[24:26] in (b"\x10\x02", b"\x10\x04", b"\x10\x06"):
+    if _is_deep_png(data):
         return _decode(data, lambda _: _deep_colour(data), upright)
-    return _decode(data, np.asarray, upright)
+    return _decode(data, image_depths.to_stored, upright)
 
 
 def is_image(start: bytes) -> bool:
@@ -131,7 +133,8 @@ def _decode(
     except BadRecordError:
         if not (bare := image_metadata.stripped(data)):
             raise
-        pixels, orientation, is_turned = _load(bare[0], to_array)[0], bare[1], False
+        pixels, orientation, is_turned = _load(bare[0], to_array)
+        orientation = bare[1] or orientation
     if upright == is_turned:
         return pixels
     return image_metadata.turned(pixels, orientation if upright else image_metadata.opposite(orientation))
@@ -144,6 +147,8 @@ def _load(data: bytes | memoryview, to_array: Callable[[Image.Image], np.ndarray
     try:
         image = Image.open(io.BytesIO(data), formats=_FORMATS)
         _check_size(image.height, image.width)
+        if isinstance(image, TiffImagePlugin.TiffImageFile):
+            image_depths.prepare_tiff(image)
         is_turned = image.format == "TIFF"
         orientation = image_metadata.of_image(image) if is_turned else UPRIGHT
         image.load()
@@ -165,6 +170,11 @@ def _why_unread(data: bytes | memoryview) -> str:
     if name := next((name for name, mark in _NOT_READ.items() if mark.match(start)), None):
         return f"{name} images are not read. Convert it to JPEG, PNG or AVIF"
     return f"not an image: it starts with {start[:8]!r}"
+
+
+def _is_deep_png(data: bytes | memoryview) -> bool:
+    """Whether it has several channels of 16 bits."""
+    return data[:8] == image_metadata.PNG_START and data[24:26] in (b"\x10\x02", b"\x10\x04", b"\x10\x06")
 
 
 def _deep_colour(png: bytes | memoryview) -> np.ndarray:

@@ -151,3 +151,64 @@ def test_every_depth_keeps_its_picture(data):
 def test_the_rest_is_refused_by_name(data, message):
     with pytest.raises(BadRecordError, match=message):
         decode_rgb(data)
+
+
+def tiff_of(values, *, order="<", deflate=False, planes=False):
+    """Written from the specification, since Pillow writes none of these layouts."""
+    height, width, channels = np.atleast_3d(values).shape
+    strips = [
+        one.astype(values.dtype.newbyteorder(order)).tobytes()
+        for one in (np.moveaxis(values, 2, 0) if planes else [values])
+    ]
+    strips = [zlib.compress(strip) if deflate else strip for strip in strips]
+    sizes = list(map(len, strips))
+    tags = {
+        256: [width],
+        257: [height],
+        258: [8 * values.itemsize] * channels,
+        259: [8 if deflate else 1],
+        262: [2 if channels == 3 else 1],
+        273: np.cumsum([8, *sizes[:-1]]).tolist(),
+        277: [channels],
+        278: [height],
+        279: sizes,
+        284: [1 + planes],
+        339: [" uif".index(values.dtype.kind)] * channels,
+    }
+    body, entries = b"".join(strips), b""
+    for tag, numbers in tags.items():
+        packed = struct.pack(f"{order}{len(numbers)}H", *numbers)
+        inline = packed.ljust(4, b"\0") if len(packed) <= 4 else struct.pack(f"{order}I", 8 + len(body))
+        body, entries = body + packed, entries + struct.pack(f"{order}HHI", tag, 3, len(numbers)) + inline
+    start = (b"II" if order == "<" else b"MM") + struct.pack(f"{order}HI", 42, 8 + len(body))
+    return start + body + struct.pack(f"{order}H", len(tags)) + entries + bytes(4)
+
+
+@pytest.mark.parametrize("deflate", [False, True])
+@pytest.mark.parametrize("dtype", [">i1", ">u2", ">i2", ">i4", ">f4", "<u4", "<f4"])
+def test_a_tiff_of_depths_keeps_its_values(dtype, deflate):
+    values = np.array([[-3, 0, 1], [2, 100, 7]]).astype(dtype[1:])
+    stored = decode_stored(tiff_of(values, order=dtype[0], deflate=deflate))
+    assert stored.tolist() == values.tolist()
+    assert stored.dtype.isnative
+
+
+def test_deep_colour_is_never_noise_or_black():
+    levels = np.asarray(PICTURE).astype(np.uint16)
+    assert np.array_equal(decode_rgb(tiff_of(levels * 257, deflate=True, planes=True)), levels)
+    with pytest.raises(BadRecordError, match="separate planes"):
+        decode_rgb(tiff_of(levels * 257, planes=True))
+    with pytest.raises(BadRecordError, match="cannot keep its values"):
+        decode_stored(tiff_of(levels * 257))
+    for data in (tiff_of(levels), cv2.imencode(".png", levels)[1].tobytes()):
+        with pytest.raises(BadRecordError, match="would be black"):
+            decode_rgb(data)
+    assert not decode_rgb(tiff_of(levels * 0)).any()
+
+
+def test_an_avif_with_damaged_exif_is_read_upright():
+    exif = tagged(6)
+    exif[0x010F] = "Maker"
+    data = encode(PICTURE, "AVIF", exif=exif)
+    assert data.count(b"MM\0*") == 1
+    assert np.array_equal(decode_rgb(data.replace(b"MM\0*", b"junk"), upright=True), as_pillow_shows(data))
