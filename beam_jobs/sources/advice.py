@@ -6,16 +6,16 @@ import re
 
 from beam_jobs import inputs
 from beam_jobs.formats import archives, compression, tfrecord
+from beam_jobs.sources.photos import PHOTO_NAME
 from prebatch.errors import PrebatchError
 
-_PHOTOS = r"\.(jpe?g|png|webp|gif|bmp|tiff?|avif)"
 _NAMES = {
     ("Parquet files", "table"): r"\.parquet",
     ("Arrow files", "table"): r"\.(arrow|feather|ipc)",
     ("NumPy arrays", "table"): r"\.np[yz]",
     ("tables", "table"): r"\.([ct]sv|jsonl|ndjson)(-\d+-of-\d+)?",
     ("TFRecord files", "tfrecord"): r"\.tfrec(ords?)?(-\d+-of-\d+)?",
-    ("photos", "image_folder"): _PHOTOS,
+    ("photos", "image_folder"): PHOTO_NAME,
 }
 _LESSER_NAMES = {("JSON files", "table"): r"\.json", ("text files", "text_lines"): r"(?<!readme)\.txt"}
 _NOT_READ = {
@@ -52,7 +52,7 @@ def _kind(urls: list[str], names: list[str]) -> Kind | None:
     if _count("/features.json", names) and _count("/dataset_info.json", names):
         return "a dataset that TensorFlow Datasets prepared", "tfds"
     packed = [url for url in urls if archives.is_tar(url) or archives.is_zip(url)]
-    if packed and not _count(_PHOTOS, names):
+    if packed and not _count(PHOTO_NAME, names):
         return _of_archive(packed[-1])
     if kind := _of_photos(names) or _commonest(_NAMES, names):
         return kind
@@ -70,12 +70,12 @@ def _of_archive(url: str) -> Kind | None:
         return "a tar for each class", "imagenet"
     if 2 * sum(count > 1 for count in stems.values()) > len(stems):
         return "WebDataset archives", "webdataset"
-    return ("an archive of photos", "image_folder") if _count(_PHOTOS, names) else None
+    return ("an archive of photos", "image_folder") if _count(PHOTO_NAME, names) else None
 
 
 def _of_photos(names: list[str]) -> Kind | None:
     """Photos that come with captions or a table."""
-    stems = {name.rpartition(".")[0] for name in names if re.search(_PHOTOS + "$", name)}
+    stems = {name.rpartition(".")[0] for name in names if re.search(PHOTO_NAME, name)}
     if stems and _count(r"/metadata\.(csv|jsonl|parquet)", names):
         return "photos with a table of metadata", "table"
     if 2 * sum(name.endswith((".txt", ".cls", ".json")) and name.rpartition(".")[0] in stems for name in names) > len(

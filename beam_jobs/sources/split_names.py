@@ -59,7 +59,7 @@ def of_files(
     nothing beside others that do is an error that ends with `advice`. With `rest_is_train` it is one only beside a
     training file: `holdout.bin` beside `train.bin` must not slip into training, but `data_1.bin` beside `test.bin` may.
     """
-    found = [(_own_split(path, own) if own else []) or named_splits(path) for path in paths]
+    found = [told_splits(path, own or {}) for path in paths]
     must_tell = [DEFAULT] in found if rest_is_train else any(found)
     for path, splits in zip(paths, found, strict=True):
         if len(splits) > 1 or (must_tell and not splits):
@@ -67,5 +67,7 @@ def of_files(
     return [splits[0] if splits else DEFAULT for splits in found]
 
 
-def _own_split(path: str, own: Mapping[str, str]) -> list[str]:
-    return [own[part] for part in (path, *path.split("/"), *_OWN_WORD.findall(path)) if part in own][:1]
+def told_splits(path: str, own: Mapping[str, str]) -> list[str]:
+    """By the user's names, or else by the usual words."""
+    parts = (path, *path.split("/"), *_OWN_WORD.findall(path)) if own else ()
+    return [own[part] for part in parts if part in own][:1] or named_splits(path)

@@ -32,6 +32,7 @@ _FORMATS = {
     "npz": "npz",
 }
 _NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
+_EMPTY = (b"", b'""')  # pandas writes the second for a frame with no columns.
 _JSON_START = re.compile(rb'\s*(\[\s*)?\{\s*"')
 _NOT_READ = {
     b"version https://git-lfs": "a Git LFS pointer, and not the data. Run `git lfs pull`, or download the file itself",
@@ -108,7 +109,7 @@ def _head(file: str, opener: Opener) -> bytes:
     is_text = format_of(file) not in ("parquet", "arrow", "npy")
     with opener() as stream:
         head = stream.read(delimited.HEAD_BYTES if is_text else 64)
-    if len(head) < delimited.HEAD_BYTES and not head.removeprefix(codecs.BOM_UTF8).strip():
+    if len(head) < delimited.HEAD_BYTES and head.removeprefix(codecs.BOM_UTF8).strip() in _EMPTY:
         raise EmptyTableError(f"{file} is empty.")
     for start, what in _NOT_READ.items():
         if head.startswith(start):

@@ -167,6 +167,8 @@ def _parse(file: str, block: bytes, dialect: Dialect, rows_before: int) -> tuple
             f"{file}, row {rows_before + row.number - 1}: expected {row.expected_columns} cells, split at "
             f"{dialect.separator!r}, but found {row.actual_columns}, in {row.text[:60]!r}. Remove the row if "
             "it is not data, and put quotes around a cell that holds the separator or a line break."
+            + " If quotes are plain text here, set `quoted: false`."
+            * (dialect.quoted and '"' in row.text)
         )
     count = len(table) + len(uneven)
     rows = rows_before + np.delete(np.arange(count), [row.number - 1 for row in uneven])

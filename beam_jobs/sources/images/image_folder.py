@@ -47,7 +47,8 @@ class ImageFolder(ImageSource):
             files.append(contents.files if contents.images else [])
             folders.update(_beside_classes(input, contents.folders, placed.class_parents))
             warnings += contents.warnings + placed.warnings + _unstored(contents)
-            warnings += image_sets.passed_over(placed.outside, "outside the split folders")
+            advice = " If folders such as `train` are classes, --set split_folders=false." * (not self.split_folders)
+            warnings += (text + advice for text in image_sets.passed_over(placed.outside, "outside the split folders"))
         refuse_overlap(inputs, files)
 
         # A split with no class folders has no labels. In one that has them, a loose image is a stray.

@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 from beam_jobs.formats.archives import Member
 from beam_jobs.sources import split_names
+from beam_jobs.sources.photos import PHOTO_NAME
 from prebatch.errors import InputError
 
-_IMAGE = re.compile(r"\.(jpe?g|jpe|jfif|jp2|png|webp|gif|bmp|tiff?|p[bgnp]m|heic|avif)$", re.IGNORECASE)
+_IMAGE = re.compile(PHOTO_NAME)
 _NOTES = re.compile(
     r"(\.(txt|cls|md|xml|json|jsonl|[ct]sv|ya?ml|html?|pdf|py|sh|m|mat|md5)|readme|license|copying)$", re.I
 )
@@ -144,7 +145,8 @@ def _refuse_doubt(placed: _Placed, outside: Collection[Path]) -> None:
         inside[split].add(path[depth + 1 :])
     counts = collections.Counter(name for paths in inside.values() for name in {path[-1] for path in paths if path})
     firsts = collections.Counter(name for paths in inside.values() for name in {path[0] for path in paths if path})
-    if not outside or any(count > 1 or _CLASS_ID.fullmatch(name) for name, count in (counts | firsts).items()):
+    names = counts | firsts
+    if not outside or any(_CLASS_ID.fullmatch(name) or (count > 1 and len(names) > 1) for name, count in names.items()):
         return
     path, (_, depth) = max(placed.items(), key=lambda pair: len(pair[0]) - pair[1][1])
     others = sorted({other[: depth + 1] for other in outside})

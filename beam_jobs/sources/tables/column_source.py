@@ -120,7 +120,8 @@ class ColumnSource(KnowsSplits):
         places = [place for place in range(len(survey.parts)) if not survey.is_empty(place)]
         found = [survey.parts[place] for place in places]
         by_name = not self.split and "split" not in where["roles"]
-        splits = table_splits.of_parts(found, self.split_names) if by_name else [self.split] * len(found)
+        label = (where.get("label") or {}).get("column", "")
+        splits = table_splits.of_parts(found, self.split_names, label) if by_name else [self.split] * len(found)
         for table in survey.tables:
             expecting = table.expecting(kept["column"] for kept in where["columns"].values())
             for name in self.wanted(table, where):

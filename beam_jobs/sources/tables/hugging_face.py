@@ -18,6 +18,7 @@ from prebatch.errors import InputError, UsageError, unknown
 NOTES = frozenset({"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"})
 
 _SHARD = re.compile(r"(?P<split>\w+)-\d{5}-of-\d{5}(-\w+)?\.(parquet|arrow)")
+_CONVERTED = re.compile(r"(?P<config>[^/]+)/(partial-)?(?P<split>\w+)/\d{4}\.parquet")  # The Hub's own conversion.
 _SLICE = re.compile(r"=|^\d[\d/_-]*$")  # Such a folder, as `lang=en` or `2021/03`, holds a part of one table.
 _FRONT_MATTER = re.compile(r"\ufeff?\s*---\s*\n(.*?)\n---", re.DOTALL)
 _MAX_CARD_BYTES = 16 << 20
@@ -154,14 +155,21 @@ def _saved(root: str, states: list[str], paths: set[str]) -> dict[str, dict[str,
 def _by_folder(tables: Sequence[str]) -> dict[str, dict[str, str | None]]:
     """With no README, configurations are folders of shards, such as `en/train-00000-of-00001.parquet`."""
     shards = [path for path in tables if format_of(path) != "json"]
+    converted = [match for match in map(_CONVERTED.fullmatch, shards) if match and not _is_part(match["config"])]
+    if len(converted) == len(shards) and any(match["split"] in split_names.WORDS for match in converted):
+        names = dict.fromkeys(match["config"] for match in converted)
+        return {name: {one[0]: one["split"] for one in converted if one["config"] == name} for name in names}
     folders: dict[str, list[str]] = {}
     for path in shards:
         folders.setdefault(storage.parent(path), []).append(path)
     configs = {folder: splits_of_shards(files) for folder, files in folders.items()}
-    are_plain = not any(_SLICE.search(folder) or split_names.named_splits(folder) for folder in folders)
-    if folders and are_plain and all(all(files.values()) for files in configs.values()):
+    if folders and not any(map(_is_part, folders)) and all(all(files.values()) for files in configs.values()):
         return configs
     return {"": dict.fromkeys(tables)}
+
+
+def _is_part(folder: str) -> bool:
+    return bool(_SLICE.search(folder) or split_names.named_splits(folder))
 
 
 def _card_classes(card: Mapping[str, Any], config: str) -> dict[str, list[str]]:

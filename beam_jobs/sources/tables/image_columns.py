@@ -10,6 +10,7 @@ from PIL import Image
 
 from beam_jobs.formats.tables import fold
 from beam_jobs.formats.tables.batch import flags, is_binary, is_file, is_list
+from beam_jobs.sources.photos import PHOTO_NAME, named_role
 from beam_jobs.sources.tables import hugging_face
 from beam_jobs.sources.tables.hugging_face import is_metadata
 from beam_jobs.sources.tables.survey import Survey
@@ -18,14 +19,6 @@ from prebatch.errors import BadRecordError, UsageError
 from transforms import images
 
 FILE_NAME = "file_name"  # In the metadata of a Hugging Face image folder. Further images are in `mask_file_name`.
-
-_PHOTO = r"(?i)\.(jpe?g|jpe|jfif|jp2|png|webp|bmp|tiff?|gif|p[bgnp]m|heic|avif)$"
-_NAMED = {
-    "depth": re.compile(r"depth|disparity"),
-    "mask": re.compile(
-        r"mask(?!ed)|segm|(^|[^a-z])(seg|gt)($|[^a-z])|annotation|label(?!l?ed)|trimap|instance|panoptic"
-    ),
-}
 
 
 def among(survey: Survey, columns: Mapping[str, str], roles: Mapping[str, str], *, guess: bool) -> dict[str, str]:
@@ -58,7 +51,7 @@ def plan(
         others["label"] = played.pop("label")
     if main:
         others = {name: column for name, column in others.items() if fold(column) != fold(main)}
-    said = {name: roles.get(name) or _named_role(name) for name in others}
+    said = {name: roles.get(name) or named_role(name) for name in others}
     seen = {name: said[name] or _seen_role(survey, column) for name, column in others.items()}
     if not main and not survey.has("image"):
         unnamed = [name for name in others if said[name] in (None, "image")]
@@ -92,14 +85,10 @@ def _found_in(survey: Survey, columns: Iterable[str]) -> list[str]:
         elif is_binary(kind) or (is_file(kind) and not feature):
             data, paths = cells_of(survey.first([column]), column)
             starts = [cell.as_buffer()[: images.MARK_BYTES].to_pybytes() for cell in data[:16] if len(cell.as_buffer())]
-            is_photo = pc.match_substring_regex(paths, _PHOTO).true_count
+            is_photo = pc.match_substring_regex(paths, PHOTO_NAME).true_count
             if 2 * sum(map(images.is_image, starts)) > len(starts) or (is_photo and not starts):
                 found.append(column)
     return found
-
-
-def _named_role(column: str) -> str | None:
-    return next((role for role, words in _NAMED.items() if words.search(fold(column))), None)
 
 
 def _seen_role(survey: Survey, column: str) -> str:
@@ -116,7 +105,7 @@ def _seen_role(survey: Survey, column: str) -> str:
 
 def name_photos(survey: Survey, column: str) -> bool:
     """Folders of sound and video have the same metadata as those of images."""
-    return bool(pc.match_substring_regex(cells_of(survey.first([column]), column)[1], _PHOTO).true_count)
+    return bool(pc.match_substring_regex(cells_of(survey.first([column]), column)[1], PHOTO_NAME).true_count)
 
 
 def are_paths(survey: Survey, column: str) -> bool:

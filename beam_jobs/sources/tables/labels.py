@@ -77,6 +77,21 @@ def declared_names(table: Table, column: str) -> list[str] | None:
     return hugging_face.class_names(table.feature(column)) if table.has(column) else None
 
 
+def are_no_classes(batch: Batch, column: str, separator: str) -> bool:
+    """Whether lists hold a flag for each class, or a tag for each word. As classes, most rows would look alike."""
+    items, rows = batch.items(column, separator)
+    if items.has_lists(column) or pa.types.is_nested(items.columns[column].type):
+        return False
+    cells: dict[int, list[int | str]] = {}
+    for row, word in zip(rows.tolist(), items.words(column).to_pylist(), strict=True):
+        number = {"false": 0, "true": 1}.get(word.lower(), whole_number(word))
+        if word and number != -1:  # These may pad a list.
+            cells.setdefault(row, []).append(word if number is None else number)
+    lists = list(cells.values())
+    are_flags = all(len(one) == 2 and set(one) <= {0, 1} for one in lists) and len(set(map(tuple, lists))) > 1
+    return are_flags or 2 * sum(len(set(one)) < len(one) for one in lists) > len(lists)
+
+
 def values_of(table: Table, column: str, separator: str | None) -> dict[str, str]:
     """Reads the whole column: each value, and where it first occurs."""
     seen: dict[str, str] = {}
@@ -126,7 +141,7 @@ def _check_names(column: str, seen: dict[str, str], numbers: dict[str, int]) -> 
         if "." in word and word.lstrip("-").replace(".", "", 1).isdigit() and word not in numbers:
             raise InputError(
                 f"Column {column!r} has {where}, which looks like a score and not a class. Name it in "
-                "`label_columns`, or set `label_column: null` to store it as it is."
+                "`label_columns`, set `label_column: null` to store it as it is, or list the classes in `labels`."
             )
     words = [word for word in seen if not word.isdigit() and word not in numbers]
     if words and len(words) < len(numbers):

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from beam_jobs.formats.tables import Batch, EmptyTableError, Table, fold, partition_of
 from beam_jobs.sources.tables.column_types import ColumnChoice, TypedColumn
@@ -150,7 +151,7 @@ class Survey:
         return float(next((share for share, size in zip(shares, sizes, strict=True) if size > share), shares[-1]))
 
     def _add_folders(self, joined: Mapping[str, Evidence]) -> None:
-        """The values in the names of folders are all known. They are numbers only if every one is."""
+        """The values in the names of folders are all known. They are numbers only if every one is, unlike `3.10`."""
         values: dict[str, set[str | None]] = {}
         for part in self.parts:
             for name, value in partition_of(part.files[0].url, part.root).items():
@@ -160,7 +161,8 @@ class Survey:
             cells = pa.array(values[fold(evidence.column)], pa.string())
             one = Evidence(evidence.column)
             one.observe(Batch("", {one.column: cells}, np.arange(len(cells))), is_typed=False)
-            if one.counts["words"] not in (one.counts["numbers"], one.counts["bools"]):
+            is_version = pc.match_substring_regex(cells, r"\.\d+0$").true_count
+            if is_version or one.counts["words"] not in (one.counts["numbers"], one.counts["bools"]):
                 one = Evidence(one.column, types={"string": "the names of folders"})
             evidence.add(one, "the names of folders")
 

@@ -28,6 +28,8 @@ from prebatch.errors import UsageError
 from prebatch.ops import text_features
 from transforms import text
 
+_LABELS_LOOKED_AT = 1000
+
 
 class TableSource(ColumnSource, TextSource, DecodesPhotos):
     ROLES = ("key", "text", "image", "label", "split")
@@ -131,6 +133,14 @@ class TableSource(ColumnSource, TextSource, DecodesPhotos):
             if table.has(column)
         )
         separator, spelling = self.label_separator or "," * has_lists or None, self.label_values
+        if separator and labels.are_no_classes(survey.first([column]).slice(0, _LABELS_LOOKED_AT), column, separator):
+            if classes or self.label_separator or self.role("label")[1]:
+                raise UsageError(
+                    f"Column {column!r} holds a flag for each class or a tag for each word, where a list of the row's "
+                    "classes is needed. To store it as it is, set `label_column: null` and name no classes."
+                )
+            roles.pop("label", None)
+            return None, None
         if not classes and (declared := declared or [in_card] * bool(in_card)):  # type: ignore[list-item]
             known = set(declared[0])
             classes = declared[0] + list(
@@ -140,6 +150,10 @@ class TableSource(ColumnSource, TextSource, DecodesPhotos):
         if not classes:
             values = survey.each(lambda _, table: labels.values_of(table, column, separator))
             classes, spelling = labels.find_classes(values, column, may_lack)
+            if "-1" in classes:
+                survey.warnings.append(
+                    f"-1 in column {column!r} is taken for a class. If it means unlabelled, set `keep_unlabelled: true`."
+                )
         one_hot = ("text" in roles and not has_images) if self.one_hot is None else self.one_hot
         return classes, LabelColumn(column, spelling, separator, one_hot or bool(separator), may_lack, in_card)
 

@@ -1,6 +1,6 @@
 """Which split a row of a user's table is in, by a column or by the name of its file."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -40,18 +40,43 @@ def folder_role(survey: Survey, column: str) -> dict[str, str]:
 
 
 def _folders(batch: Batch, column: str) -> pa.Array:
-    return pc.replace_substring_regex(batch.words(column), r"(?s)^(?:\./)?([^/\\]*).*$", r"\1")
+    """Of each path, the outermost folder that is named for a split, or else its first name."""
+    pattern = rf"(?is)^(?:(?:.*?[/\\])??({'|'.join(WORDS)})[/\\]|(?:\./)?([^/\\]*)).*$"
+    return pc.replace_substring_regex(batch.words(column), pattern, r"\1\2")
 
 
-def of_parts(parts: Sequence[Part], names: Mapping[str, str]) -> list[str]:
-    """As the dataset names it, or else by the part's path."""
+def of_parts(parts: Sequence[Part], names: Mapping[str, str], label: str) -> list[str]:
+    """As the dataset names it, or else by the part's path. `label` is the column of classes."""
     own = {fold(name): split for name, split in names.items()}
     advice = (
         "Leave the file out with a glob, map its name in `split_names`, or put all files in one split with `split`."
     )
-    stems = [fold(part.stem) for part in parts if not part.split]
+    stems = _telling([fold(part.stem) for part in parts if not part.split], own, fold(label))
     guessed = iter(split_names.of_files(stems + [DEFAULT] * (len(stems) < len(parts)), advice, own))
     named = {part.split: WORDS.get(part.split, part.split) for part in parts if part.split}
     # MMLU has both `dev` and `validation`, which must stay apart.
     named = {name: usual if list(named.values()).count(usual) == 1 else name for name, usual in named.items()}
     return [own.get(fold(part.split), named[part.split]) if part.split else next(guessed) for part in parts]
+
+
+def _telling(stems: list[str], own: Mapping[str, str], label: str) -> list[str]:
+    """The paths, less the words in folders of columns that name no split: `is_test=false`, `label=train`.
+
+    `topic=training` beside `topic=sport` may be a split, unless the rest of each path tells another.
+    """
+    pairs = {name.partition("=")[::2] for stem in stems for name in stem.split("/")[:-1] if "=" in name[1:]}
+    doubtful = {column for column, value in pairs if not split_names.told_splits(value, own)}
+
+    def without(columns: Collection[str], stem: str) -> str:
+        *folders, file = stem.split("/")
+        kept = []
+        for folder in folders:
+            column, is_column, value = folder.partition("=")
+            if not is_column or folder in own:
+                kept.append(folder)
+            elif column not in columns or value in own:
+                kept.append(value if split_names.named_splits(column) else folder)
+        return stem if stem in own else "/".join([*kept, file])
+
+    bare = [without({label, *doubtful}, stem) for stem in stems]
+    return bare if all(split_names.told_splits(stem, own) for stem in bare) else [without({label}, s) for s in stems]

@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from beam_jobs.source import Example
+from beam_jobs.sources.photos import named_role
 from beam_jobs.sources.webdataset import members
 from beam_jobs.sources.webdataset.members import Mapped
 from beam_jobs.sources.webdataset.samples import Sample
 from prebatch.errors import BadRecordError, InputError, UsageError
-from prebatch.format.columns import DEFAULT_ROLES
 from transforms.images import TOO_LARGE
 
 Declared = Mapping[str, Mapped | None]
@@ -63,7 +63,7 @@ class Columns:
                     f"columns.{name}: no early sample has {what}. {has}. If later ones do, set its `type`."
                 )
             values += [] if mapped.fill is None else [mapped.fill]
-            self.settled[name] = members.typed(mapped, name, (DEFAULT_ROLES | dict(roles)).get(name), values)
+            self.settled[name] = members.typed(mapped, name, roles.get(name) or named_role(name), values)
             try:
                 if mapped.fill is not None:
                     members.from_value(self.settled[name], mapped.fill, self.classes)

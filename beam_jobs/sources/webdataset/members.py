@@ -10,6 +10,7 @@ import pydantic
 
 from beam_jobs.recipe.settings import Settings
 from beam_jobs.sources.images.image_sets import is_image
+from beam_jobs.sources.photos import named_role
 from beam_jobs.sources.records.features import NUMBER_TYPES, cast
 from prebatch.errors import BadRecordError, unknown
 from prebatch.format.columns import BYTES, STRING
@@ -65,6 +66,12 @@ class Mapped(Settings):
 def usual_column(extension: str) -> str | None:
     """The column that a file becomes unless the recipe says otherwise."""
     return IMAGE if "." not in extension and is_image(f".{extension}") else _USUAL.get(extension)
+
+
+def role_of(mapped: Mapped, name: str) -> str | None:
+    """How ops move a settled column. A further photo may have another size, so it gets no role unasked."""
+    is_depth = mapped.type == ARRAY and is_image(f".{mapped.member}") and named_role(name) == "depth"
+    return "mask" if mapped.type == MASK else "depth" if is_depth and not mapped.is_list else None
 
 
 def typed(mapped: Mapped, name: str, role: str | None, values: Sequence[Any]) -> Mapped:

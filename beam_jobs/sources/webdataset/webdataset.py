@@ -21,7 +21,7 @@ from beam_jobs.sources.photos import DecodesPhotos
 from beam_jobs.sources.split_files import Listed, SplitFiles, is_notice
 from beam_jobs.sources.webdataset import samples
 from beam_jobs.sources.webdataset.columns import Columns, MissingError
-from beam_jobs.sources.webdataset.members import MASK, Mapped
+from beam_jobs.sources.webdataset.members import Mapped, role_of
 from beam_jobs.sources.webdataset.samples import Sample
 from prebatch import storage
 from prebatch.errors import InputError
@@ -64,7 +64,7 @@ class WebDataset(DecodesPhotos, SplitFiles):
         settled = {name: mapped.model_dump(exclude_none=True) for name, mapped in columns.settled.items()}
         units = sharing.shared(plan.units, self.cuts) if tars else plan.units
         units = [Unit(unit.where | {"columns": settled}, unit.size) for unit in units]
-        roles = {name: "mask" for name, mapped in columns.settled.items() if mapped.type == MASK}
+        roles = {name: role for name, mapped in columns.settled.items() if (role := role_of(mapped, name))}
         return Plan(units, plan.files, classes, warnings=warnings, roles=roles)
 
     def _of_tars(self, tars: list[Listed], listing: list[Listed]) -> Plan:

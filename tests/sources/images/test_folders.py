@@ -71,6 +71,7 @@ def test_labels_in_a_webdataset_tar_point_to_its_recipe(tmp_path):
         ["bus/1.jpg", "car/1.jpg", "train/1.jpg", "train/old/2.jpg"],
         ["bus/1.jpg", "train/old/2.jpg"],
         ["bus/1.jpg", "car/1.jpg", "train/new/1.jpg", "train/old/2.jpg"],
+        ["bus/1.jpg", "test/1.jpg", "test/old/2.jpg", "train/1.jpg", "train/old/2.jpg"],
         ["exam/1.jpg", "test/a/1.jpg", "test/b/1.jpg"],
         ["bus/1.jpg", "car/1.jpg", "car/test/old/2.jpg"],
     ],

@@ -163,10 +163,27 @@ def test_an_image_folder_keeps_its_columns(hf, tmp_path, metadata):
     assert read(tmp_path / "in", columns=[]).column("image") == result.column("image")
 
 
-def test_one_metadata_file_above_the_splits(tmp_path):
-    saved(tmp_path, {"metadata.csv": "file_name,n\ntrain/a.png,1\ntest/a.png,2\n"})
-    result = read(saved(tmp_path, dict.fromkeys(["train/a.png", "test/a.png"], png(photo(0)))))
+@pytest.mark.parametrize("paths", [("train/a.png", "test/a.png"), ("./data/Train/a.png", "data/test/train/a.png")])
+def test_one_metadata_file_above_the_splits(tmp_path, paths):
+    saved(tmp_path, {"metadata.csv": f"file_name,n\n{paths[0]},1\n{paths[1]},2\n"})
+    result = read(saved(tmp_path, dict.fromkeys(paths, png(photo(0)))))
     assert (result.column("n"), result.column("n", "test")) == ([1], [2])
+
+
+def test_configurations_as_the_hub_converts_them(hf, tmp_path):
+    for n, folder in enumerate(["de/train", "en/partial-train", "en/unsupervised"]):
+        hf.Dataset.from_dict({"n": [n]}).to_parquet(tmp_path / folder / "0000.parquet")
+    with pytest.raises(PrebatchError, match="2 configurations: de, en"):
+        read(tmp_path)
+    result = read(tmp_path, config="en")
+    assert (result.column("n"), result.column("n", "unsupervised")) == ([1], [2])
+
+
+def test_a_tag_for_each_word_is_no_set_of_classes(hf, tmp_path):
+    tags = [[0, 0, 1], [1], [0, 1, 1, 0]]
+    features = hf.Features(label=hf.List(hf.ClassLabel(names=["O", "PERSON"])))
+    hf.Dataset.from_dict({"label": tags}, features).to_parquet(tmp_path / "a.parquet")
+    assert read(tmp_path).column("label") == tags
 
 
 def test_the_benchmark_writes_what_datasets_reads(hf, tmp_path):

@@ -92,7 +92,14 @@ def test_partitions_of_text_and_their_splits(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "empty", [{"c.jsonl": ""}, {"c.csv": "\n"}, {"c.jsonl.gz": gzip.compress(b"")}, {"c.parquet": ""}]
+    "empty",
+    [
+        {"c.jsonl": ""},
+        {"c.csv": "\n"},
+        {"c.csv": pd.DataFrame().to_csv()},
+        {"c.jsonl.gz": gzip.compress(b"")},
+        {"c.parquet": ""},
+    ],
 )
 def test_an_empty_part_is_a_warning(tmp_path, empty):
     data = lines({"n": 1}).encode()

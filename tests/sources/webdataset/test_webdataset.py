@@ -211,3 +211,14 @@ def test_mistakes_in_columns(tmp_path, shards):
         read(shards[0], columns={"score": "json.scor"})
     with pytest.raises(UsageError, match=r"columns\.n\.fill"):
         read(shards[0], columns={"n": {"member": "cls", "fill": "none"}})
+
+
+def test_names_tell_masks_and_depth(tmp_path):
+    ids = np.arange(48, dtype=np.uint16).reshape(6, 8) * 300
+    extra = dict.fromkeys(("seg.png", "far.png"), encode(Image.fromarray(ids), "PNG"))
+    rows, plan = read(
+        shard(tmp_path / "a.tar", [sample(0) | extra]), columns={"mask": "seg.png", "depth_map": "far.png"}
+    )
+    (row,) = rows.values()
+    assert row["mask"].tolist() == row["depth_map"].tolist() == ids.tolist()
+    assert plan.roles == {"mask": "mask", "depth_map": "depth"}
