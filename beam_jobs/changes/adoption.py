@@ -67,7 +67,7 @@ def _stock(files: Files, stock: Stock, rules: Rules, seed: int) -> Stock:
     origin, has_labels = rules.origin, has_class_numbers(stock.columns)
     is_relabelled = rules.apply and has_labels
     names = ["key", *["label"] * has_labels, *["is_pseudo"] * bool(origin and is_relabelled)]
-    reader = files.reader(stock.segment)
+    reader, has_none = files.reader(stock.segment), []
 
     def facts() -> Iterator[np.ndarray]:
         for _, batch in reader.scan_numpy(names):
@@ -76,6 +76,7 @@ def _stock(files: Files, stock: Stock, rules: Rules, seed: int) -> Stock:
             found["label"] = np.where(
                 (label == label.astype(np.int32)) & ~batch.get("is_pseudo", np.False_), label, np.int32(NO_LABEL)
             )
+            has_none.append(found["label"] == NO_LABEL)
             yield found
 
     def predictions() -> Iterator[np.ndarray]:
@@ -87,10 +88,18 @@ def _stock(files: Files, stock: Stock, rules: Rules, seed: int) -> Stock:
             found["confidence"] = np.where(batch["is_pseudo"], batch["confidence"], np.nan)
             yield found
 
-    stock = dataclasses.replace(
-        stock, facts=files.write_entries("facts", rechunked(facts())), is_relabelled=is_relabelled
-    )
-    if origin and is_relabelled and stock.role == TRAINING:
+    stock = dataclasses.replace(stock, facts=files.write_entries("facts", rechunked(facts())))
+    if not is_relabelled:
+        return stock
+    if rules.labelled and stock.role == TRAINING:  # So that a label which `annotate` supplies stays hidden.
+        stock = dataclasses.replace(stock, unlisted=files.write_bits("unlisted", np.concatenate(has_none)))
+    if origin and stock.role == TRAINING:
         path = files.write_entries("predictions", rechunked(predictions()))
         stock = dataclasses.replace(stock, predictions={rules.teacher: path})
-    return dataclasses.replace(stock, labels_from=labels_from(stock, rules)) if is_relabelled else stock
+    return as_relabelled(stock, rules)
+
+
+def as_relabelled(stock: Stock, rules: Rules) -> Stock:
+    """For a stock whose shards hold the labels that these rules give."""
+    columns = list(deciding.columns(rules.origin))
+    return dataclasses.replace(stock, relabelled=columns, labels_from=labels_from(stock, rules))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from beam_jobs.changes import column_tables, compose, labelling
+from beam_jobs.changes import column_tables, compose, labelling, origins
 from beam_jobs.changes.adoption import has_class_numbers
 from beam_jobs.changes.change import Change, Outcome, changing
 from beam_jobs.changes.files import placed
@@ -38,9 +38,29 @@ def annotate(
         if count := len(matches.unmatched()):
             change.warnings.append(f"The table has {count:,} key(s) that no row has.")
         if "label" in spec:
+            labelling.settle_true_labels(change)
             labelling.predict(change, [n for n, stock in stocks.items() if stock.role == TRAINING], {})
             change.record.rules = compose.with_caps(change.files, change.record)
+        _warn(change, stocks, spec)
         return change.publish({"command": "annotate", "table": url, "columns": list(spec)})
+
+
+def _warn(change: Change, before: Mapping[int, Stock], spec: Spec) -> None:
+    rules, now = change.record.rules, change.record.stocks
+    touched = [stock for number, stock in before.items() if stock.role == TRAINING and now[number] != stock]
+    if "label" in spec and touched and rules.labelled:
+        change.warnings.append("Training rows that are not in the `labelled` list still hide their true label.")
+    elif "label" in spec and touched and rules.origin and not rules.keeps_true:
+        change.warnings.append(
+            "Predictions still replace all training labels. To show some true ones, list their keys in `labelled`."
+        )
+    for stock in (stock for stock in touched if any(map(origins.is_model, stock.predictions))):
+        if seen := [name for name in spec if name != "label" and name in stock.columns]:
+            change.warnings.append(
+                f"The kept predictions were made from the old values of {seen[0]!r}. If the teacher reads that "
+                "column, run `prebatch label` with --force."
+            )
+            return
 
 
 def join(change: Change, stocks: Mapping[int, Stock], url: str, overrides: Mapping[str, Any]) -> tuple[Spec, Matches]:
@@ -147,7 +167,11 @@ def _annotated(change: Change, stock: Stock, lookup: Lookup, staged: Spec, spec:
     stock = dataclasses.replace(
         stock, segment=dataclasses.replace(stock.segment, groups=[*kept, group]), lacking=lacking
     )
-    return dataclasses.replace(stock, facts=files.write_entries("facts", facts())) if has_class_numbers(spec) else stock
+    if not has_class_numbers(spec):
+        return stock
+    # The new group covers any labels that rules put in the shards, so those need a group of their own above it.
+    sources = stock.labels_from if stock.labels else []
+    return dataclasses.replace(stock, facts=files.write_entries("facts", facts()), labels_from=sources)
 
 
 def _blank(column: Column, count: int) -> pa.Array:

@@ -51,7 +51,8 @@ def known_keys(files: Files, record: records.Record) -> list[Known]:
         fences = [chunk["hash"][::_BLOCK_ROWS].copy() for chunk in files.entries(path, FACTS)]
         return Known(source, storage.join(files.root, path), np.concatenate(fences))
 
-    return [of(*pair) for pair in dict.fromkeys((one.source, one.facts) for one in record.stocks if one.role != TWIN)]
+    stored = dict.fromkeys((one.source, one.facts) for one in record.stocks if one.role != TWIN)
+    return [of(*pair) for pair in (*stored, *record.gone.items())]
 
 
 @dataclasses.dataclass(frozen=True)

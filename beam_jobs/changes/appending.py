@@ -5,30 +5,38 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
+
 from beam_jobs import build
-from beam_jobs.changes import adoption, annotating, append_job, column_tables, compose, labelling, origins
+from beam_jobs.changes import (
+    adoption,
+    annotating,
+    append_job,
+    append_recipe,
+    compose,
+    labelling,
+    origins,
+)
 from beam_jobs.changes.adoption import has_class_numbers
 from beam_jobs.changes.append_job import AppendJob
 from beam_jobs.changes.change import Change, Outcome, changing
 from beam_jobs.changes.files import placed
 from beam_jobs.changes.lookup import Lookup
-from beam_jobs.changes.record import FACTS, TRAINING, TWIN, Record, Rules, Stock
+from beam_jobs.changes.record import FACTS, TRAINING, TWIN, Record, Stock
 from beam_jobs.changes.running import Running
-from beam_jobs.labels import deciding
 from beam_jobs.launch import fingerprints, planning
 from beam_jobs.recipe import yaml_files
-from beam_jobs.recipe.keys import Recipe
 from beam_jobs.sources import registry
+from beam_jobs.steps import dedupe
 from beam_jobs.steps.signals import Channel
 from prebatch import storage
 from prebatch.errors import InputError, PrebatchError, UsageError
 from prebatch.format import manifest as manifests
+from prebatch.format.columns import Column
 from prebatch.format.manifest import Manifest
-from prebatch.writer import folder
+from prebatch.writer import folder, groups
 
-_TABLE_SOURCE = f"{column_tables.__name__}:StoredColumns"
-# Keys that spoke of the first input, or of the dataset as a whole.
-_NOT_INHERITED = "labelled", "unlabelled", "pseudo_labels", "expected", "analysis", "splits", "classes", "depends"
 _FIXED = "seed", "unlabelled", "holdout", "unions", "training_splits", "analysis"
 
 
@@ -48,10 +56,16 @@ def append(
     with changing(dataset) as change:
         record, files = change.record, change.files
         change.refuse_packed("append")
+        if skip_stored and any(shape.filtered.get(why) for shape in record.shapes.values() for why in dedupe.REASONS):
+            raise UsageError(
+                "`dedupe` left records out of this dataset, and --skip-stored would take them for new and add them. "
+                "Give only the new records as the input, or build it again with all of them."
+            )
         if change.before.recipe.get("dedupe"):
             change.warnings.append("`dedupe` compares the new rows with each other, but not with the stored ones.")
-        record.rules = _rules(record, overrides)
-        built, request = _build(change, inputs, _keys(change, overrides, bool(table)), skip_stored, Running(**running))
+        record.rules = append_recipe.rules_for(record, overrides)
+        keys = append_recipe.keys_for(change, overrides, bool(table))
+        built, request = _build(change, inputs, keys, skip_stored, Running(**running))
         if built is None:
             return change.unchanged()
         for source in sorted(built.provenance["read"].keys() - built.splits.keys()):
@@ -64,7 +78,7 @@ def append(
         if table:
             annotating.join(change, {number: record.stocks[number] for number in added}, storage.absolute(table), {})
         for number in added:
-            _refuse_other_columns(change, record.stocks[number])
+            record.stocks[number] = _with_same_columns(change, record.stocks[number])
         _refuse_duplicates(change, added)
         if record.rules.labelled:
             labelling.join_list(change, added, is_whole=False)
@@ -78,58 +92,6 @@ def append(
         return change.publish(entry, artifacts=artifacts)
 
 
-def _rules(record: Record, overrides: Mapping[str, Any]) -> Rules:
-    """Only where the new rows' labels come from may be set, since the rules hold for all rows alike."""
-    given, rules = yaml_files.overridden({}, overrides), record.rules
-    settings, old = given.get("pseudo_labels") or {}, rules.pseudo_labels or {}
-    new = origins.updated(rules, {key: given[key] for key in ("labelled", "pseudo_labels") if key in given})
-    differ = {key for key in settings if (new.pseudo_labels or {}).get(key) != old.get(key)}
-    if (
-        bool(new.labelled) != bool(rules.labelled)
-        or bool(new.pseudo_labels) != bool(old)
-        or differ - ({"table"} if old.get("table") else set())
-    ):
-        raise UsageError(
-            "`append` keeps the dataset's label rules. Change them with `prebatch label`, before or after."
-        )
-    return dataclasses.replace(new, teacher=rules.teacher)
-
-
-def _keys(change: Change, overrides: Mapping[str, Any], has_table: bool) -> dict[str, Any]:
-    """The recipe for the new input. Label rules are left for later, so that all rows are stored."""
-    stored, rules = change.before.recipe, change.record.rules
-    given = {
-        key: value for key, value in overrides.items() if key.partition(".")[0] not in ("labelled", "pseudo_labels")
-    }
-    analysis = stored.get("analysis") or {}
-    if analysis.get("vocabularies") or analysis.get("preprocessing_fn"):
-        raise UsageError("The dataset has columns that `analysis` computed from all its rows. Build it again instead.")
-    keys = {key: value for key, value in stored.items() if key not in _NOT_INHERITED}
-    source = given.get("source", stored.get("source", _TABLE_SOURCE))
-    if source != stored.get("source"):
-        known = Recipe.model_fields.keys() | registry.source_class(source).model_fields.keys()
-        keys = {key: value for key, value in keys.items() if key in known} | {"source": source}
-    if source == _TABLE_SOURCE:
-        first = max(change.record.stocks, key=lambda stock: stock.role == TRAINING)
-        columns = first.segment.columns if has_table else first.columns
-        own = {
-            name: column
-            for name, column in columns.items()
-            if name != "key" and (name not in deciding.PSEUDO_COLUMNS or not change.record.sets_labels)
-        }
-        keys |= {"columns": {name: column_tables.choice_for(column) for name, column in own.items()}}
-        keys |= column_tables.settings_for(columns, change.classes)
-        if "label" in own and keys["label_type"]:
-            keys["columns"]["label"] = {"type": "string"}
-    if rules.pseudo_labels and rules.pseudo_labels.get("label_key"):
-        keys["pseudo_labels"] = rules.pseudo_labels | dict.fromkeys(origins.SELECTING)
-    if change.classes and "classes" in registry.source_class(source).model_fields and not keys.get("label_columns"):
-        text = "".join(f'"{name}"\n' for name in change.classes)
-        keys["classes"] = storage.join(change.root, folder.STAGING, fingerprints.of(text), "classes.txt")
-        storage.write(keys["classes"], text.encode())
-    return yaml_files.overridden(keys, given)
-
-
 def _build(
     change: Change, inputs: list[str], keys: dict[str, Any], skip_stored: bool, running: Running
 ) -> tuple[Manifest | None, str]:
@@ -140,6 +102,10 @@ def _build(
     try:
         resolved = registry.resolve(keys)
         planned = planning.plan(*resolved, inputs, change.root)
+        stored = {name: column for stock in change.record.stocks for name, column in stock.segment.columns.items()}
+        units = [unit for share in planned.shares for unit in share.units] if keys["source"] == "table" else []
+        if columns := append_recipe.fitted_columns(stored, units):
+            planned = planning.plan(*(resolved := registry.resolve(keys | {"columns": columns})), inputs, change.root)
         job = planned.job
         _take_classes(change, job.classes)
         if differ := [
@@ -229,24 +195,41 @@ def _neighbours(record: Record, stock: Stock) -> Iterator[Stock]:
     return (other for other in record.stocks if other is not stock and any(shape.shows(other) for shape in shapes))
 
 
-def _refuse_other_columns(change: Change, stock: Stock) -> None:
+def _with_same_columns(change: Change, stock: Stock) -> Stock:
     record = change.record
-    if (
-        not (
-            old := next(other for other in record.stocks if (other.source, other.role) == (stock.source, stock.role)),
-            None,
-        )
-        or old is stock
-    ):
-        old = next(_neighbours(record, stock), stock)
+    old = next(other for other in record.stocks if (other.source, other.role) == (stock.source, stock.role))
+    old = next(_neighbours(record, stock), stock) if old is stock else old
+    if has_class_numbers(old.columns) and has_class_numbers(stock.columns):
+        stock = _with_label_type(change, stock, old.columns["label"])
     ours, theirs = compose.shown_columns(old, record), compose.shown_columns(stock, record)
     for name in ours | theirs:
         if ours.get(name) != theirs.get(name):
-            advice = " Give the new rows their values with --table FILE." * (name not in theirs)
+            advice = "Mend the input, or set `preprocess` or `columns` for it"
+            advice = advice if name in theirs else "Give the new rows their values with --table FILE"
             raise InputError(
                 f"Column {name!r} is {ours.get(name, 'absent')} in the dataset but {theirs.get(name, 'absent')} in the "
-                f"new rows of {stock.source}, so nothing was added.{advice}"
+                f"new rows of {stock.source}, so nothing was added. {advice}."
             )
+    return stock
+
+
+def _with_label_type(change: Change, stock: Stock, label: Column) -> Stock:
+    """Sources make class numbers int32, where `prebatch.write` keeps the type that it is given."""
+    if stock.columns["label"] == label:
+        return stock
+
+    def batches() -> Iterator[pa.RecordBatch]:
+        for _, batch in change.files.reader(stock.segment).scan_numpy(["key", "label"]):
+            stored = batch["label"].astype(label.dtype)
+            for row in np.flatnonzero(stored != batch["label"])[:1]:
+                raise InputError(
+                    f"The label of {batch['key'][row]!r} is {batch['label'][row]}, which does not fit the dataset's "
+                    f"type, {label.dtype}, so nothing was added."
+                )
+            yield pa.record_batch([stored], ["label"])
+
+    group = groups.write_group(change.files, change.files.name("columns"), stock.segment, {"label": label}, batches())
+    return dataclasses.replace(stock, segment=dataclasses.replace(stock.segment, groups=[*stock.segment.groups, group]))
 
 
 def _refuse_duplicates(change: Change, added: list[int]) -> None:

@@ -11,12 +11,13 @@ from beam_jobs.changes import adoption, compose
 from beam_jobs.changes import record as records
 from beam_jobs.changes.files import Files
 from beam_jobs.changes.record import Record, Stock
+from beam_jobs.labels import deciding
 from beam_jobs.launch import tidy
 from prebatch import storage
 from prebatch.errors import PrebatchError, UsageError, unknown
 from prebatch.format import manifest as manifests
 from prebatch.format import pages
-from prebatch.format.manifest import Manifest
+from prebatch.format.manifest import Manifest, Split
 from prebatch.reader.dataset import LABELLED_SUFFIX
 from prebatch.writer import folder, locks
 from prebatch.writer.staging import Staging
@@ -63,7 +64,7 @@ class Change:
     def stocks_of(self, splits: Sequence[str]) -> dict[int, Stock]:
         """By their place in the record: all that hold rows of these splits or, with no splits, all."""
         sources = set()
-        for name in splits or self.record.shapes:
+        for name in [splits] if isinstance(splits, str) else splits or self.record.shapes:
             if not (
                 shape := self.record.shapes.get(name) or self.record.shapes.get(name.removesuffix(LABELLED_SUFFIX))
             ):
@@ -93,6 +94,7 @@ class Change:
         for name in splits.keys() & before.splits.keys() if record.rules.teacher == self._teacher_before else ():
             labels = compose.with_earlier_scores(splits[name].labels, before.splits[name].labels)
             splits[name] = dataclasses.replace(splits[name], labels=labels)
+        self._warn_of_lost_columns(splits)
         path = files.write(records.FILE_NAME, record.to_bytes())
         provenance = {**before.provenance, records.PROVENANCE_KEY: path, **fields.pop("provenance", {})}
         labelling = {"labelled": record.rules.labelled, "pseudo_labels": record.rules.pseudo_labels}
@@ -120,6 +122,14 @@ class Change:
         folder.publish_change(self.root, manifest, before)
         folder.clear(self.root, manifest)
         return Outcome(manifest, True, self.warnings)
+
+    def _warn_of_lost_columns(self, splits: Mapping[str, Split]) -> None:
+        for name, old in self.before.splits.items():
+            lost = old.columns.keys() - splits.get(name, old).columns.keys() - set(deciding.PSEUDO_COLUMNS)
+            self.warnings += (
+                f"The split {name} no longer has the column {column!r}, since its parts now differ in its type."
+                for column in sorted(lost)
+            )
 
     def _check_held(self) -> None:
         if not self._is_held():

@@ -32,8 +32,10 @@ class StoredColumns(ColumnSource):
             return super().convert(batch, where, typed)
         columns, splits = super().convert(batch, where, {name: typed[name] for name in typed if name != "label"})
         numbers = ClassNumbers(self.class_names, "auto", "Use class numbers that are no class's name", none=True)
-        labels = numbers.of(batch, typed["label"].column).astype(self.label_type)
-        return {**columns, "label": labels}, splits
+        labels = numbers.of(batch, column := typed["label"].column)
+        stored = labels.astype(self.label_type)
+        batch.note_bad(column, stored != labels, f"does not fit the column's type, {self.label_type}")
+        return {**columns, "label": stored}, splits
 
 
 def settings_for(known: Spec, classes: Sequence[str] | None) -> dict[str, Any]:

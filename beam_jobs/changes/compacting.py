@@ -14,7 +14,7 @@ from beam_jobs.changes.change import Change, Outcome, changing
 from beam_jobs.changes.compose import View
 from beam_jobs.changes.files import placed
 from beam_jobs.changes.lookup import Lookup
-from beam_jobs.changes.record import FACTS, PLAIN, TRAINING, TWIN, Stock, labels_from
+from beam_jobs.changes.record import FACTS, PLAIN, TRAINING, TWIN, Stock
 from beam_jobs.changes.running import Running
 from beam_jobs.labels import deciding
 from prebatch import storage
@@ -28,6 +28,7 @@ from prebatch.writer import cuts, merge, pieces
 from prebatch.writer.census import Staged
 from prebatch.writer.joins import Join, KeepAll
 from prebatch.writer.phases import Report
+from prebatch.writer.pointers import NO_LABEL
 from prebatch.writer.runs import PART, ROWS, Stream
 from prebatch.writer.staging import Staging
 from prebatch.writer.write_phase import Draft, Write, Written, lost_rows
@@ -72,6 +73,7 @@ def compact(dataset: Any, **running: Any) -> Outcome:
         names = {key: _part_name(*key, views, record.sets_labels) for key in views}
         segments = _rewritten(change, {names[key]: (some, sizes[key[0]]) for key, some in views.items()}, running)
 
+        _note_removed(change)
         record.stocks = [_carried(change, *key, segments[names[key]], some) for key, some in views.items()]
         for name, shape in record.shapes.items():
             record.shapes[name] = dataclasses.replace(shape, filtered=composed.splits[name].filtered)
@@ -174,6 +176,22 @@ def _describe(write: Write, url: str, written: Written) -> None:
     storage.write(url, manifests.to_bytes(Manifest("", {}, splits, files)))
 
 
+def _note_removed(change: Change) -> None:
+    """Keeps the hashes of their keys, without which `append --skip-stored` would bring the rows back."""
+    files, record = change.files, change.record
+
+    def removed(source: str) -> Iterator[np.ndarray]:
+        yield from files.entries(record.gone[source], FACTS) if source in record.gone else ()
+        for stock in {one.facts: one for one in record.stocks if one.source == source and one.role != TWIN}.values():
+            bits = files.bits(stock.removed, stock.segment.stored)
+            for places, facts in placed(files.entries(stock.facts, FACTS)) if stock.removed else ():
+                facts["label"] = NO_LABEL
+                yield facts[bits[places]]
+
+    for source in sorted({stock.source for stock in record.stocks if stock.removed and stock.role != TWIN}):
+        record.gone[source] = files.write_entries("gone", Lookup.of(change.staging, removed(source), FACTS).in_order())
+
+
 def _carried(change: Change, source: str, role: str, segment: Segment, views: list[View]) -> Stock:
     """The new stock, whose rows keep their true labels and the predictions in use."""
     files, record, rules = change.files, change.record, change.record.rules
@@ -203,7 +221,7 @@ def _carried(change: Change, source: str, role: str, segment: Segment, views: li
         path = files.write_entries("predictions", (_narrowed(entries, predicted) for entries in lookup.in_order()))
         stock = dataclasses.replace(stock, predictions={rules.teacher: path})
     if record.sets_labels and adoption.has_class_numbers(segment.columns):
-        stock = dataclasses.replace(stock, is_relabelled=True, labels_from=labels_from(stock, rules))
+        stock = adoption.as_relabelled(stock, rules)
     return stock
 
 

@@ -74,10 +74,9 @@ def with_caps(files: Files, record: Record) -> Rules:
 def shown_columns(stock: Stock, record: Record) -> Spec:
     if not (record.sets_labels and has_class_numbers(stock.columns)):
         return stock.columns
-    gone = deciding.PSEUDO_COLUMNS if stock.is_relabelled else ()
-    return {name: kind for name, kind in stock.columns.items() if name not in gone} | deciding.columns(
-        record.rules.origin
-    )
+    gone = set(stock.relabelled).difference(["label"], *(group.columns for group in stock.segment.groups))
+    own = {name: kind for name, kind in stock.columns.items() if name not in gone}
+    return own | deciding.columns(record.rules.origin)
 
 
 def compose(files: Files, record: Record, classes: int) -> Composed:
@@ -209,10 +208,13 @@ def _refuse_lacking(files: Files, stock: Stock, kept: np.ndarray) -> None:
     for column, path in stock.lacking.items():
         if len(places := np.flatnonzero(files.bits(path, len(kept)) & kept)):
             key = files.keys(stock.segment, places[:1])[0]
+            kinds = (split.columns.get(column) for split in files.previous.splits.values())
+            old = next((kind for kind in kinds if kind and kind != stock.columns[column]), None)
+            why = f" as {stock.columns[column]}, which the table's values are, in place of {old}" if old else ""
             raise InputError(
                 f"{len(places):,} row(s) of {stock.source}, such as {key!r}, would have no value in the column "
-                f"{column!r}, so nothing was changed. A column needs one for every row that is shown: add these rows "
-                "to the table that `prebatch annotate` or `prebatch append --table` reads."
+                f"{column!r}{why}, so nothing was changed. A column needs one for every row that is shown: add these "
+                "rows to the table that `prebatch annotate` or `prebatch append --table` reads."
             )
 
 

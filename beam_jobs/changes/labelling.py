@@ -39,22 +39,46 @@ def label(dataset: Any, overrides: Mapping[str, Any] | None = None, *, force: bo
         if not (training := [number for number, stock in enumerate(record.stocks) if stock.role == TRAINING]):
             raise UsageError(f"There is no training split to label among {', '.join(record.shapes)}.")
         record.rules = origins.updated(earlier, overrides)
-        if not overrides and not earlier.apply:
-            raise UsageError("Say how to label: set labelled, pseudo_labels.table or pseudo_labels.teacher with --set.")
+        if not overrides and not (force and earlier.origin):
+            raise UsageError(
+                "Say how to label: set labelled, pseudo_labels.table or pseudo_labels.teacher with --set. "
+                "A file that has changed is read when you name it again."
+            )
         if origins.is_set(overrides, "labelled"):
             join_list(change, range(len(record.stocks)), is_whole=True)
         if record.rules.teacher != earlier.teacher or record.rules.labelled != earlier.labelled:
-            record.rules = dataclasses.replace(record.rules, keeps_true=_keeps_true(change, training))
+            settle_true_labels(change)
         if force and (origin := record.rules.origin) and not origin.label_key:
             name = origins.name_of(record.rules.pseudo_labels or {}, record.rules.depends)
             record.rules = dataclasses.replace(record.rules, teacher=name)
             _keep_predictions(change, lambda teacher: teacher != name)
             folder.clear_staging(change.root, _checkpoints(change))
-        _keep_predictions(change, lambda teacher: teacher == record.rules.teacher or teacher.startswith("model"))
+        _keep_predictions(change, lambda teacher: teacher == record.rules.teacher or origins.is_model(teacher))
         predicted = predict(change, training, running)
         record.rules = compose.with_caps(change.files, record)
         _warn(change, overrides, predicted)
         return change.publish({"command": "label", "set": overrides, "predicted": predicted})
+
+
+def settle_true_labels(change: Change) -> None:
+    """Rows with no label are what a recipe's `unlabelled` gives: beside them, no prediction replaces a true label.
+
+    That stays so while there are predictions, even once those rows have been given labels or taken out.
+    """
+    record, rules = change.record, change.record.rules
+    keeps = change.before.recipe.get("unlabelled") or (
+        rules.origin
+        and (
+            rules.keeps_true
+            or any(
+                ((rows["label"] == NO_LABEL) & ~rows["is_removed"]).any()
+                for stock in record.stocks
+                if stock.role == TRAINING
+                for rows in compose.rows_of(change.files, stock, rules)
+            )
+        )
+    )
+    record.rules = dataclasses.replace(rules, keeps_true=bool(keeps))
 
 
 def join_list(change: Change, numbers: Iterable[int], is_whole: bool) -> None:
@@ -64,14 +88,20 @@ def join_list(change: Change, numbers: Iterable[int], is_whole: bool) -> None:
         raise InputError(f"The dataset's labelled list, {url}, is gone. Give it with --set labelled=FILE.")
     keys = keylists.read_keys(url) if url else []
     lookup = Lookup.of(change.staging, side_entries.listed(keys, record.seed), joining.LISTED)
-    matched = np.zeros(len(keys), bool)
+    matched, has_none = np.zeros((2, len(keys)), bool)
     for number in numbers:
         if (stock := record.stocks[number]).role != PLAIN:
             unlisted = np.full(stock.segment.stored, bool(url))
             for places, facts in placed(change.files.entries(stock.facts, FACTS)) if url else ():
                 ours, found = lookup.find(facts)
                 unlisted[ours + places.start], matched[found["line"]] = False, True
+                has_none[found["line"]] = facts["label"][ours] == NO_LABEL
             record.stocks[number] = dataclasses.replace(stock, unlisted=change.files.write_bits("unlisted", unlisted))
+    if has_none.any():
+        change.warnings.append(
+            f"{has_none.sum():,} row(s) of the labelled list, such as {keys[has_none.argmax()][:100]!r}, have no true "
+            "label stored. Give them one with `prebatch annotate`."
+        )
     if is_whole and not matched.all():
         shown = ", ".join(repr(keys[line][:100]) for line in np.flatnonzero(~matched)[:_KEYS_SHOWN])
         if not matched.any():
@@ -209,16 +239,12 @@ def _keep_predictions(change: Change, is_kept: Callable[[str], bool]) -> None:
     )
 
 
-def _keeps_true(change: Change, training: list[int]) -> bool:
-    """Rows with no label beside rows with one are what a recipe's `unlabelled` gives, and are treated alike."""
-    record, origin = change.record, change.record.rules.origin
-    if change.before.recipe.get("unlabelled") or (origin and origin.label_key):
-        return True
-    kinds = set[bool]()
-    for number in training if origin else ():
-        for rows in compose.rows_of(change.files, record.stocks[number], record.rules):
-            kinds.update(np.unique(rows["label"][~rows["is_removed"]] == NO_LABEL).tolist())
-    return len(kinds) == 2
+def _lost_true_labels(change: Change) -> bool:
+    """Whether predictions were in use, and now training rows have no label at all."""
+    training = [stock for stock in change.record.stocks if stock.role == TRAINING and stock.relabelled]
+    return bool(change.before.recipe.get("pseudo_labels")) and any(
+        (facts["label"] == NO_LABEL).any() for stock in training for facts in change.files.entries(stock.facts, FACTS)
+    )
 
 
 def _warn(change: Change, overrides: Mapping[str, Any], predicted: int) -> None:
@@ -229,6 +255,11 @@ def _warn(change: Change, overrides: Mapping[str, Any], predicted: int) -> None:
             "The teacher's code is the same as before, so its kept predictions were used. If it loads weights that "
             "have changed, name them with --set depends=FILE, or pass --force."
         )
+    if origin and origins.is_set(overrides, "pseudo_labels"):
+        own = {name for one in change.record.stocks for name in one.columns if name not in one.relabelled}
+        change.warnings += deciding.covered(own, origin)
+    if not origin and _lost_true_labels(change):
+        change.warnings.append("Some rows have -1 now: they had no true label, or the build did not store it.")
     for name, shape in change.record.shapes.items() if origins.is_set(overrides, "pseudo_labels") else ():
         if lost := sum(shape.filtered.get(why, 0) for why in (deciding.LOW_CONFIDENCE, deciding.OVER_CLASS_CAP)):
             change.warnings.append(

@@ -39,6 +39,10 @@ def of_model(fingerprint: str, settings: Mapping[str, Any]) -> str:
     return f"model {fingerprints.of(fingerprint, shaping)}"
 
 
+def is_model(name: str) -> bool:
+    return name.startswith("model")
+
+
 def is_set(overrides: Mapping[str, Any], key: str) -> bool:
     """`key` may be dotted, and so may the overrides."""
     found: Any = yaml_files.overridden({}, overrides)

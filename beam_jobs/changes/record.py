@@ -31,7 +31,7 @@ class Stock:
     role: str
     segment: Segment  # With every row, and with the groups that `annotate` wrote.
     facts: str
-    is_relabelled: bool = False  # Whether label rules shaped the shards' own columns.
+    relabelled: list[str] = dataclasses.field(default_factory=list)  # The shards' columns that label rules made.
     removed: str | None = None
     unlisted: str | None = None  # Not in the `labelled` list.
     lacking: dict[str, str] = dataclasses.field(default_factory=dict)  # By column, the rows that were given no value.
@@ -95,26 +95,30 @@ class Record:
     stocks: list[Stock]
     shapes: dict[str, Shape]  # By the split's name. Twins follow from these and the rules.
     rules: Rules
+    gone: dict[str, str] = dataclasses.field(
+        default_factory=dict
+    )  # By source, the removed rows that `compact` deleted.
 
     @property
     def sets_labels(self) -> bool:
         """Whether readers get their labels from `facts` and the rules, and not from the shards as they are."""
-        return self.rules.apply or any(stock.is_relabelled for stock in self.stocks)
+        return self.rules.apply or any(stock.relabelled for stock in self.stocks)
 
     def to_bytes(self) -> bytes:
         shapes = {name: vars(shape) for name, shape in self.shapes.items()}
         stocks = [stock.to_json() for stock in self.stocks]
-        return json.dumps({"seed": self.seed, "stocks": stocks, "shapes": shapes, "rules": vars(self.rules)}).encode()
+        return json.dumps({**vars(self), "stocks": stocks, "shapes": shapes, "rules": vars(self.rules)}).encode()
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "Record":
         value = json.loads(data)
         shapes = {name: Shape(**shape) for name, shape in value["shapes"].items()}
-        return cls(value["seed"], list(map(Stock.from_json, value["stocks"])), shapes, Rules(**value["rules"]))
+        stocks = list(map(Stock.from_json, value["stocks"]))
+        return cls(value["seed"], stocks, shapes, Rules(**value["rules"]), value["gone"])
 
     def own_paths(self) -> set[str]:
         """The files that only this record names."""
-        return {
+        return set(self.gone.values()) | {
             path
             for stock in self.stocks
             for path in (

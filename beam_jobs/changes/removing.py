@@ -20,12 +20,12 @@ from prebatch.errors import InputError, UsageError
 _KEYS_SHOWN = 3
 
 
-def remove(dataset: Any, keys: str | os.PathLike[str] | Iterable[str], *, splits: Sequence[str] = ()) -> Outcome:
+def remove(dataset: Any, keys: str | os.PathLike[str] | Iterable[Any], *, splits: Sequence[str] = ()) -> Outcome:
     """`keys` is a file that lists them, or the keys themselves. They leave every split, unless `splits` names some."""
     url = storage.absolute(keys) if isinstance(keys, str | os.PathLike) else None
     if url and storage.stat(url) is None:
         raise UsageError(f"There is no list of keys at {url}.")
-    listed = keylists.read_keys(url) if url else list(dict.fromkeys(keys))  # type: ignore[arg-type]
+    listed = keylists.read_keys(url) if url else list(dict.fromkeys(map(str, keys)))  # type: ignore[arg-type]
     with changing(dataset) as change:
         files, stocks, matches = change.files, change.stocks_of(splits), Matches(len(listed))
         lookup = Lookup.of(change.staging, side_entries.listed(listed, change.record.seed), joining.LISTED)

@@ -1,6 +1,6 @@
 """Applies the label rules to an array of rows, and counts what they did. `build` and `label` both come here."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -42,6 +42,12 @@ def columns(origin: PseudoLabels | None) -> Spec:
     pseudo = {"is_pseudo": Column("bool"), "confidence": Column("float32")} if origin else {}
     soft = {name: Column(np.dtype(code).name, shape) for name, code, shape in soft_fields(origin)}
     return {"label": Column("int32"), **pseudo, **soft}
+
+
+def covered(own: Container[str], origin: PseudoLabels | None) -> list[str]:
+    """Warnings for the user's own columns that are named like those of the predictions."""
+    text = "The rows' own column {!r} is replaced by that of the predictions. To keep it, store it under another name."
+    return [text.format(name) for name in columns(origin) if name != "label" and name in own]
 
 
 def has_usable_label(rows: np.ndarray) -> np.ndarray:

@@ -5,7 +5,7 @@ import dataclasses
 from typing import TYPE_CHECKING
 
 from beam_jobs.formats import keylists
-from beam_jobs.labels import joining
+from beam_jobs.labels import deciding, joining
 from beam_jobs.recipe import splits
 from beam_jobs.recipe.keys import Recipe
 from beam_jobs.recipe.splits import Part
@@ -54,6 +54,8 @@ def lay_out(staged: Staged, job: Job) -> Draft:
             )
         notes.warnings.append(f"No row has a usable true label, so there is no split {name}.")
         del notes.splits[name]
+    own = {name for stream, (spec, _) in staged.specs.items() if stream.kind == ROWS for name in spec}
+    notes.warnings.extend(deciding.covered(own, recipe.pseudo_labels))
     checks.enforce(recipe, notes.warnings)
 
     cuts = {}

@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import prebatch
+from beam_jobs.changes import compacting
 from beam_jobs.changes.annotating import annotate
 from beam_jobs.changes.appending import append
 from beam_jobs.changes.compacting import compact
@@ -125,6 +126,7 @@ def test_annotate_with_lists_text_and_one_split(tmp_path):
         ("key,x\nr1,1\nr1,2\n", "Duplicate key 'r1'"),
         ("key,x\nnobody,1\n", "matches no row"),
         ("key,label\nr1,dog\n", "not one of the classes"),
+        ("key,x\nr1,far\n", "as string, which the table's values are, in place of float32"),
         ("key,x\nr1,\nr2,1\n", "'x'"),
         ("name,x\nr1,1\n", "key"),
         ("key\nr1\n", "at least one more"),
@@ -200,7 +202,7 @@ for name in ("plain", "changed", "compacted"):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(BUILDS))
-def test_the_input_of_a_released_dataset_restores_a_row_that_is_gone(tmp_path, name):
+def test_the_input_of_a_released_dataset_restores_a_row_that_is_gone(tmp_path, monkeypatch, name):
     """Each kind of recipe, as 2116655 stored it, must still make the same rows."""
     root, raw = changed.released(name, tmp_path), changed.RELEASED / "raw"
     _, input, keys = BUILDS[name]
@@ -208,6 +210,7 @@ def test_the_input_of_a_released_dataset_restores_a_row_that_is_gone(tmp_path, n
     before = prebatch.open(root).to_arrow().read_all().sort_by("key")
     counts = {split: one.examples for split, one in prebatch.open(root).manifest.splits.items()}
     remove(root, [before["key"][0].as_py()], splits=["train"])
+    monkeypatch.setattr(compacting, "_note_removed", lambda change: None)
     compact(root)
     manifest = append(root, raw / input, files, skip_stored=True).manifest
     after = prebatch.open(root).to_arrow().read_all().sort_by("key")

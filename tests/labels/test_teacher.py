@@ -245,7 +245,9 @@ def test_every_kind_of_model_gives_the_same_prediction(photos, tmp_path, kind):
     make, keys = kinds_of_teacher()[kind]
     model = labeller(make(tmp_path / ("model" if "saved" in kind else "model.keras")), views="five_crops", **keys)
     paths = sorted(photos.glob("validation/*/*"))[:3]
-    labels, confidence = views.vote(model.logits(np.stack([model.views_of(decode_rgb(p.read_bytes())) for p in paths])))
+    logits = model.logits(np.stack([model.views_of(decode_rgb(p.read_bytes())) for p in paths]))
+    shares = views.softmax(logits.mean(axis=1))
+    labels, confidence = shares.argmax(axis=1), shares.max(axis=1)
     expected = np.array([s4l_prediction(path, crops=5) for path in paths])
     np.testing.assert_array_equal(labels, expected[:, 0])
     np.testing.assert_allclose(confidence, expected[:, 1], atol=1e-3)

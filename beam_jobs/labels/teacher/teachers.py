@@ -1,7 +1,8 @@
 """Any teacher behind one interface: from rows to a class, a confidence and soft labels for each."""
 
+import contextlib
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from beam_jobs.labels.teacher import files, views
 from beam_jobs.labels.teacher.class_maps import ClassMap
 from beam_jobs.recipe import plugins
 from beam_jobs.recipe.settings import PseudoLabels
-from prebatch.errors import InputError, UsageError
+from prebatch.errors import InputError, PrebatchError, UsageError, describe
 from prebatch.format.columns import Spec
 from transforms import quiet_import
 
@@ -42,21 +43,20 @@ class Teacher:
 
     def predict(self, keys: Sequence[str], looked: list[Any]) -> np.ndarray:
         """An array of `deciding.predicted_fields`."""
-        return self._predictions(keys, self._model.logits(looked))
+        return self._predictions(keys, self._model.shares(looked))
 
     def predict_batch(self, batch: Mapping[str, np.ndarray]) -> np.ndarray:
         keys = list(batch["key"])
         if isinstance(self._model, _Function):
-            return self._predictions(keys, self._model.logits_of_batch(dict(batch)))
+            return self._predictions(keys, self._model.shares_of_batch(dict(batch)))
         return self.predict(keys, [self.look(row) for row in rows_of(batch)])
 
-    def _predictions(self, keys: Sequence[str], logits: np.ndarray) -> np.ndarray:
-        if (broken := ~np.isfinite(logits.max(axis=1))).any():
+    def _predictions(self, keys: Sequence[str], shares: np.ndarray) -> np.ndarray:
+        if (broken := ~np.isfinite(shares).all(axis=1)).any():
             raise InputError(
                 f"The teacher gives NaN or infinite scores for {keys[broken.argmax()]!r}. Check its weights."
             )
-        weights = np.exp(logits - logits.max(axis=1, keepdims=True))
-        shares = self._map.apply(weights / weights.sum(axis=1, keepdims=True))
+        shares = self._map.apply(shares)
         found = np.zeros(len(keys), deciding.predicted_fields(self._settings))
         found["prediction"], found["confidence"] = shares.argmax(axis=1), shares.max(axis=1).clip(0, 1)
         if count := self._settings.top_k:
@@ -95,8 +95,8 @@ class _Network:
         pixels = np.atleast_3d(image)
         return self._labeller.views_of(pixels if pixels.shape[2] == 3 else pixels.repeat(3, axis=2))
 
-    def logits(self, looked: list[np.ndarray]) -> np.ndarray:
-        return self._labeller.logits(np.stack(looked)).mean(axis=1, dtype=np.float64)
+    def shares(self, looked: list[np.ndarray]) -> np.ndarray:
+        return views.softmax(self._labeller.logits(np.stack(looked)).mean(axis=1, dtype=np.float64))
 
 
 class _Function:
@@ -105,7 +105,8 @@ class _Function:
     def __init__(self, location: str, settings: PseudoLabels) -> None:
         self._location, self._settings, self._lock = location, settings, threading.Lock()
         make = plugins.load(location)
-        self._call = make() if callable(make) else None
+        with _blaming(f"While loading the teacher {location}."):
+            self._call = make() if callable(make) else None
         if not callable(self._call):
             raise UsageError(
                 f"The teacher {location} must take no arguments, and return a function from a batch to scores."
@@ -116,23 +117,51 @@ class _Function:
     def look(self, row: Row) -> Row:
         return row
 
-    def logits(self, looked: list[Row]) -> np.ndarray:
-        return self.logits_of_batch({name: _stacked([row[name] for row in looked]) for name in looked[0]})
+    def shares(self, looked: list[Row]) -> np.ndarray:
+        return self.shares_of_batch({name: _stacked([row[name] for row in looked]) for name in looked[0]})
 
-    def logits_of_batch(self, batch: dict[str, np.ndarray]) -> np.ndarray:
-        count = len(batch["key"])
-        with self._lock:  # A user's model need not be safe for threads.
+    def shares_of_batch(self, batch: dict[str, np.ndarray]) -> np.ndarray:
+        scores, kind = self._scores(batch), self._settings.scores
+        is_softmax = views.are_probabilities(scores)
+        self._gives_logits |= kind == "auto" and not is_softmax
+        if kind == "probabilities" and ((scores < 0) | (scores > 1.02)).any():
+            raise UsageError(
+                f"The teacher {self._location} gives scores outside 0 to 1, which are no probabilities. "
+                "Set pseudo_labels.scores=logits."
+            )
+        scores = scores[:, int(self._settings.background_class) :]
+        if self._gives_logits or is_softmax:
+            return views.softmax(scores if self._gives_logits else views.logits_of(scores))
+        return scores  # A sigmoid's, which would gain confidence by being scaled to a sum of 1.
+
+    def _scores(self, batch: dict[str, np.ndarray]) -> np.ndarray:
+        count, where = len(batch["key"]), f"At record {batch['key'][0]}, or another of the teacher's batch."
+        with self._lock, _blaming(where):  # A user's model need not be safe for threads.
             given = self._call(batch)  # type: ignore[misc]
-        scores = np.asarray(given, np.float64)
-        if scores.ndim != 2 or len(scores) != count:
+        try:
+            scores = np.asarray(given, np.float64)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise UsageError(
+                f"The teacher {self._location} must give an array of scores, but NumPy cannot take its "
+                f"{type(given).__name__}: {str(error)[:200]}"
+            ) from None
+        if scores.ndim != 2 or len(scores) != count or scores.shape[1] < 2:
             raise UsageError(
                 f"The teacher {self._location} must give scores of the shape [rows, classes], but for {count} rows it "
-                f"gave {list(scores.shape)}. With scikit-learn, use predict_proba."
+                f"gave {list(scores.shape)}. Two classes need two columns. With scikit-learn, use predict_proba."
             )
-        if self._settings.scores == "auto" and not views.are_probabilities(scores):
-            self._gives_logits = True
-        logits = scores if self._gives_logits else views.logits_of(scores)
-        return logits[:, int(self._settings.background_class) :]
+        return scores
+
+
+@contextlib.contextmanager
+def _blaming(where: str) -> Iterator[None]:
+    try:
+        yield
+    except (StopIteration, SystemExit) as error:  # They would end a loop, or the command, as if all were well.
+        raise PrebatchError(f"{describe(error)} {where}") from error
+    except Exception as error:
+        error.add_note(where)
+        raise
 
 
 def _stacked(values: list[Any]) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""The crops of a photo that a teacher sees, and the one prediction that they give."""
+"""The crops of a photo that a teacher sees, and the forms of its scores."""
 
 import numpy as np
 
@@ -28,13 +28,13 @@ def are_probabilities(scores: np.ndarray) -> bool:
     return bool((scores >= 0).all() and np.allclose(scores.sum(axis=-1), 1, atol=0.02))
 
 
+def softmax(logits: np.ndarray) -> np.ndarray:
+    """NaN for a row whose greatest logit is not finite."""
+    with np.errstate(invalid="ignore"):
+        weights = np.exp(logits - logits.max(axis=1, keepdims=True))
+    return weights / weights.sum(axis=1, keepdims=True)
+
+
 def logits_of(probabilities: np.ndarray) -> np.ndarray:
     """Right up to a constant for each row, which changes neither the mean's argmax nor its softmax."""
     return np.log(np.maximum(probabilities, np.finfo(np.float32).tiny))
-
-
-def vote(logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """From [photos, views, classes], each photo's label and its confidence: the top softmax of the mean logits."""
-    mean = logits.mean(axis=1, dtype=np.float64)
-    confidence = 1 / np.exp(mean - mean.max(axis=1, keepdims=True)).sum(axis=1)
-    return mean.argmax(axis=1).astype(np.int32), confidence.astype(np.float32)

@@ -1,0 +1,157 @@
+"""What one change must leave right after another."""
+
+import sys
+
+import numpy as np
+import pytest
+
+import prebatch
+from beam_jobs.changes import append_job, append_recipe
+from beam_jobs.changes.annotating import annotate
+from beam_jobs.changes.appending import append
+from beam_jobs.changes.change import changing
+from beam_jobs.changes.compacting import compact
+from beam_jobs.changes.labelling import label
+from beam_jobs.changes.record import FACTS
+from beam_jobs.changes.removing import remove
+from beam_jobs.labels.teacher.teachers import Teacher
+from beam_jobs.recipe.settings import PseudoLabels
+from beam_jobs.sources.tables.table import TableSource
+from prebatch.errors import PrebatchError, describe
+from prebatch.format.columns import Column
+from prebatch.writer import pointers
+from tests.builds import build
+from tests.changes import changed
+from tests.changes.changed import example, listing, rows, table
+
+TEACHER = {"pseudo_labels.teacher": changed.teacher}
+
+
+def written(examples, folder, classes=changed.CLASSES):
+    prebatch.write(examples, folder, classes=classes, show_progress=False)
+    return folder
+
+
+def labels(root, split="train"):
+    return {key: row["label"] for key, row in rows(root, split).items()}
+
+
+def test_annotate_uncovers_no_hidden_label_after_compact(tmp_path):
+    root = changed.written(tmp_path / "ds")
+    label(root, {"labelled": listing(tmp_path / "list", ["r1"])})
+    compact(root)
+    outcome = annotate(root, table(tmp_path / "t.csv", ({"key": f"r{n}", "label": n % 3} for n in range(40))))
+    assert labels(root) == {f"r{n}": 1 if n == 1 else -1 for n in range(40)}
+    assert "`labelled` list" in outcome.warnings[0]
+
+
+def test_annotate_uncovers_no_label_that_a_build_hid(tmp_path):
+    root = changed.released("pseudo_labels", tmp_path)
+    before = rows(root)
+    hidden = next(key for key, row in before.items() if row["is_pseudo"])
+    assert "no true label" in label(root, {"labelled": listing(tmp_path / "list", [hidden])}).warnings[0]
+
+    root = changed.released("pseudo_labels", tmp_path / "again")
+    annotate(root, table(tmp_path / "t.csv", [{"key": hidden, "label": int(not before[hidden]["label"])}]))
+    assert rows(root) == before
+
+
+def test_a_label_that_is_given_later_is_not_lost_to_a_prediction(tmp_path):
+    root = written([example(n, -1) for n in range(6)], tmp_path / "ds")
+    label(root, TEACHER)
+    annotate(root, table(tmp_path / "t.csv", [{"key": "r1", "label": "cat"}]))
+    assert labels(root) == {f"r{n}": 2 if n == 1 else np.argmax(changed.opinion(n)) for n in range(6)}
+    annotate(root, table(tmp_path / "t.csv", ({"key": f"r{n}", "label": "ant"} for n in range(6))))
+    label(root, {"pseudo_labels.teacher": changed.other_teacher})
+    assert labels(root) == labels(root, "train_labelled") == {f"r{n}": 0 for n in range(6)}
+
+
+def test_an_own_column_called_confidence_is_kept_or_warned_of(tmp_path):
+    root = written([example(n) | {"confidence": 0.25} for n in range(6)], tmp_path / "ds")
+    label(root, {"labelled": listing(tmp_path / "list", ["r1"])})
+    compact(root)
+    assert rows(root)["r2"] == {"key": "r2", "x": 2, "label": -1, "confidence": 0.25}
+    assert "own column 'confidence'" in label(root, TEACHER).warnings[0]
+
+
+def test_annotate_says_that_predictions_are_out_of_date(tmp_path):
+    root = changed.written(tmp_path / "ds")
+    label(root, TEACHER)
+    assert "--force" in annotate(root, table(tmp_path / "t.csv", [{"key": "r1", "x": 2}])).warnings[0]
+    label(root, force=True)
+    assert labels(root)["r1"] == np.argmax(changed.opinion(2))
+
+
+def test_numbered_rows_with_narrow_labels(tmp_path):
+    root = written([{"label": np.uint8(1)}] * 4, tmp_path / "ds", None)
+    for value in (-1, 300):
+        with pytest.raises(PrebatchError, match="does not fit the column's type, uint8"):
+            annotate(root, table(tmp_path / "t.csv", [{"key": 1, "label": value}]))
+    remove(root, np.array([0, 2]), splits="train")
+    assert labels(root) == {"1": 1, "3": 1}
+
+
+def test_removed_keys_are_still_known_after_compact(tmp_path):
+    root = changed.written(tmp_path / "ds")
+    for key in ("r1", "r2"):
+        remove(root, [key])
+        compact(root)
+    wanted = pointers.hashed(["r1", "r2", "r3", "r40"], 0, FACTS)
+    with changing(root) as change:
+        found = [one.has(wanted) for one in append_job.known_keys(change.files, change.record) if one.source == "train"]
+    assert np.any(found, axis=0).tolist() == [True, True, True, False]
+
+
+def test_new_rows_of_a_csv_take_the_stored_types_where_they_fit(tmp_path):
+    path = table(tmp_path / "t.csv", [{"key": "a", "weight": 1, "zip": 123, "count": 1.5}])
+    stored = {"weight": Column("float64"), "zip": Column("string"), "count": Column("int64")}
+    columns = append_recipe.fitted_columns(stored, TableSource().plan(str(path)).units)
+    source = TableSource(columns=columns)
+    [found] = source.read(source.plan(str(path)).units[0])
+    assert repr(found.table.select(list(stored)).to_pylist()) == "[{'weight': 1.0, 'zip': '123', 'count': 1.5}]"
+
+
+@pytest.mark.slow
+def test_append_from_another_source_takes_the_stored_type_of_label(tmp_path):
+    root = written([{"key": "a", "label": 0}], tmp_path / "ds")
+    append(root, table(tmp_path / "t.csv", [{"key": "b", "label": "cat"}]), {"source": "table"})
+    assert (labels(root), prebatch.open(root).spec["label"].dtype) == ({"a": 0, "b": 2}, "int64")
+
+
+@pytest.mark.slow
+def test_skip_stored_brings_no_duplicate_back(tmp_path):
+    raw = table(tmp_path / "t.csv", ({"key": n, "x": n % 2} for n in range(4)))
+    build("table", raw, tmp_path / "ds", dedupe="x")
+    with pytest.raises(PrebatchError, match="`dedupe` left records out"):
+        append(tmp_path / "ds", raw, skip_stored=True)
+
+
+def saying():
+    return lambda batch: batch["says"]()
+
+
+def predicted(says, **keys):
+    settings = PseudoLabels(teacher=f"{__name__}:saying", **keys)
+    return Teacher(settings.teacher, settings, None).predict_batch({"key": ["first"], "says": says})
+
+
+def test_a_sigmoids_probabilities_are_not_scaled_up():
+    assert predicted(lambda: [[0.125, 0.25]], scores="probabilities").tolist() == [(1, 0.25)]
+
+
+@pytest.mark.parametrize(
+    ("says", "message"),
+    [
+        (lambda: [[0.9]], "Two classes need two columns"),
+        (lambda: [[2, -1]], "no probabilities"),
+        (lambda: [[np.nan, 0]], "NaN"),
+        (lambda: {"logits": 1}, "cannot take its dict"),
+        (lambda: sys.exit(0), "At record first"),
+        (lambda: next(iter([])), "At record first"),
+        (lambda: 1 / 0, "At record first"),
+    ],
+)
+def test_a_teacher_that_gives_no_scores_is_an_error(says, message):
+    with pytest.raises((PrebatchError, ZeroDivisionError)) as raised:
+        predicted(says, scores="probabilities")
+    assert message in describe(raised.value)
