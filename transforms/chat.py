@@ -1,6 +1,9 @@
 """Conversations as tokens: renders a chat template in a sandbox, and finds the tokens that the assistant wrote."""
 
 import bisect
+import datetime
+import functools
+import itertools
 import json
 from collections.abc import Callable, Mapping, Sized
 from typing import Any, NoReturn
@@ -13,10 +16,12 @@ import numpy as np
 from prebatch.errors import BadRecordError, UsageError
 from transforms.tokenising import Tokenizer
 
-ASSISTANT = "assistant"
+ASSISTANT, TOOL = "assistant", "tool"
+CLOCK = "strftime_now"  # The function from which `transformers` lets a template have the date.
 MAX_CHARACTERS = 64 << 20
 _MAX_STEPS = 5_000_000  # Of all `range`s for one conversation.
 _MAX_BITS = 1 << 12
+_TAIL = 8  # Characters by which the end of a tool call is known.
 # Unicode keeps these for a program's inner use.
 _OPEN, _CLOSE, _PROBE = "\ufdd0", "\ufdd1", "\ufdd2"
 
@@ -61,6 +66,14 @@ def _to_json(value: Any, ensure_ascii: bool = False, *, indent: int | None = Non
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **kept)
 
 
+def _stopped_clock(date: Any) -> Callable[[str], str]:
+    try:
+        moment = datetime.datetime.fromisoformat(str(date))
+    except ValueError:
+        raise UsageError(f"chat_variables.{CLOCK} must be a date such as 2025-07-01, not {date!r:.60}.") from None
+    return lambda form: moment.strftime(form)
+
+
 class Template:
     def __init__(self, source: str, variables: Mapping[str, Any]) -> None:
         sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols])
@@ -72,9 +85,11 @@ class Template:
             raise UsageError(
                 f"The chat template is not valid Jinja, at line {getattr(error, 'lineno', 1)}: {error}"
             ) from None
-        self._variables = {"documents": None, **variables, "raise_exception": _refuse, "add_generation_prompt": False}
+        self._variables = {"documents": None, **variables, "raise_exception": _refuse}
+        if CLOCK in variables:
+            self._variables[CLOCK] = _stopped_clock(variables[CLOCK])
 
-    def render(self, messages: list[Message], tools: Any) -> str:
+    def render(self, messages: list[Message], tools: Any, *, as_prompt: bool = False) -> str:
         steps = 0
 
         def counted_range(*limits: int) -> range:
@@ -84,14 +99,20 @@ class Template:
             return range(*limits)
 
         parts, size = [], 0
+        given = {"messages": messages, "tools": tools, "add_generation_prompt": as_prompt, "range": counted_range}
         try:
-            for part in self._template.generate(self._variables, messages=messages, tools=tools, range=counted_range):
+            for part in self._template.generate(self._variables | given):
                 parts.append(part)
                 if (size := size + len(part)) > MAX_CHARACTERS:
                     raise OverflowError(f"it writes over {MAX_CHARACTERS:,} characters")
         except jinja2.sandbox.SecurityError as error:
             raise UsageError(f"The chat template is unsafe, and was stopped: {error}. Set `chat_template`.") from None
         except Exception as error:  # A template can raise whatever Python's operators do.
+            if isinstance(error, jinja2.UndefinedError) and CLOCK in str(error):
+                raise UsageError(
+                    "The chat template writes today's date, which would differ from build to build. Choose the date: "
+                    f"--set chat_variables.{CLOCK}=2025-07-01"
+                ) from None
             raise BadRecordError(f"the chat template refuses it: {str(error)[:300]}") from None
         return "".join(parts)
 
@@ -101,8 +122,8 @@ class Conversation:
 
     def __init__(self, messages: str, tools: str | None, template: Template, tokenizer: Tokenizer) -> None:
         self._messages, self._tools = _checked(_parsed(messages, "messages")), _parsed(tools or "null", "tools") or None
-        self._template, self._tokenizer = template, tokenizer
-        self._marked = template.render(self._messages, self._tools)
+        self._render, self._tokenizer = functools.partial(template.render, tools=self._tools), tokenizer
+        self._marked = self._render(self._messages)
         self._text = _unmarked(self._marked)
         (self.ids,) = tokenizer.with_special([self._text])
 
@@ -115,25 +136,63 @@ class Conversation:
                 start, place = place + part.find(_OPEN), place + len(_unmarked(part))
                 mask[self._tokens_before(start)[0] : self._tokens_before(place)[1]] = True
             return mask
+        special = set(self._tokenizer.special.values())
         for number, message in enumerate(self._messages):
-            if message["role"] == ASSISTANT:
-                start, end, turn_end = self._turn(number)
-                stop = max(self._tokens_before(end)[1], self._tokens_before(turn_end)[0])
+            if message["role"] == ASSISTANT and (turn := self._turn(number)):
+                start, end, turn_end = turn
+                written = self._tokens_before(end)[1]
+                stop = max(written, self._tokens_before(turn_end)[0])
+                # OLMo 3 and gpt-oss end earlier turns with another token than the last, and GLM with the next heading.
+                if stop == written and stop < len(mask) and self.ids[stop - 1] not in special:
+                    stop += self.ids[stop] in special
                 mask[self._tokens_before(start)[0] : stop] = True
         return mask
 
-    def _turn(self, number: int) -> tuple[int, int, int]:
+    def _turn(self, number: int) -> tuple[int, int, int] | None:
         """Where a message starts and ends in the text, and where its turn ends: by what changes with the message."""
-        messages, text = self._messages.copy(), self._text
-        is_listed = isinstance(messages[number].get("content"), list)
-        messages[number] = {"role": ASSISTANT, "content": [{"type": "text", "text": _PROBE}] if is_listed else _PROBE}
-        before, found, after = self._template.render(messages, self._tools).partition(_PROBE)
+        messages, text = self._probed(number, {"role": ASSISTANT}), self._text
+        try:
+            before, found, after = self._render(messages).partition(_PROBE)
+        except BadRecordError:  # gpt-oss refuses a tool's result that follows no call.
+            before, found, after = self._render(_without_results(messages, number)).partition(_PROBE)
         if not found:
-            return 0, 0, 0
+            return None
         start = _shared(text, before)
         end = len(text) - _shared(text[start:][::-1], after[::-1])
-        ending = self._template.render(messages[: number + 1], self._tools).partition(_PROBE)[2]
+        start = self._after_prompt(number, start)
+        if call_end := self._call_end(number, start, end):
+            return start, call_end, call_end
+        ending = self._render(messages[: number + 1]).partition(_PROBE)[2]
         return start, end, end + _shared(text[end:], ending)
+
+    def _after_prompt(self, number: int, start: int) -> int:
+        """A model writes all that follows its prompt, such as Qwen3's `<think>`, which is the same in every answer."""
+        if not (earlier := self._messages[:number]):
+            return start
+        prompt = self._render(earlier, as_prompt=True)
+        if len(prompt) >= start or not self._text.startswith(prompt):
+            return start
+        has_heading = not self._render(earlier).startswith(prompt)
+        return len(prompt) if has_heading else start
+
+    def _call_end(self, number: int, start: int, end: int) -> int | None:
+        """Where a message's tool calls end, if their results change with it too, as in Gemma 4."""
+        messages, text, following = self._messages, self._text, number + 1
+        if following == len(messages) or messages[following]["role"] != TOOL:
+            return None
+        before, found, _ = self._render(self._probed(following, messages[following])).partition(_PROBE)
+        if not found or _shared(text, before) >= end:
+            return None
+        latest = _shared(text, self._render(_without_results(messages, number)))
+        tail = self._render(messages[:following])[-_TAIL:]
+        return place + len(tail) if (place := text.rfind(tail, start, latest)) >= 0 else latest
+
+    def _probed(self, number: int, fields: Message) -> list[Message]:
+        """The messages, with a mark for the content of one."""
+        messages = self._messages.copy()
+        is_listed = isinstance(messages[number].get("content"), list)
+        messages[number] = {**fields, "content": [{"type": "text", "text": _PROBE}] if is_listed else _PROBE}
+        return messages
 
     def _tokens_before(self, place: int) -> tuple[int, int]:
         """How many tokens end by that character, and how many start before it. `tokenizers` 1.0 has no offsets."""
@@ -155,6 +214,12 @@ def _shared(one: Any, other: Any) -> int:
     if one[: len(other)] == other:
         return len(other)
     return bisect.bisect_left(range(len(other)), True, key=lambda last: one[: last + 1] != other[: last + 1])
+
+
+def _without_results(messages: list[Message], number: int) -> list[Message]:
+    """Without the tools' answers to that message."""
+    rest = itertools.dropwhile(lambda message: message["role"] == TOOL, messages[number + 1 :])
+    return [*messages[: number + 1], *rest]
 
 
 def _unmarked(text: str) -> str:

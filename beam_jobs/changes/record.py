@@ -95,9 +95,7 @@ class Record:
     stocks: list[Stock]
     shapes: dict[str, Shape]  # By the split's name. Twins follow from these and the rules.
     rules: Rules
-    gone: dict[str, str] = dataclasses.field(
-        default_factory=dict
-    )  # By source, the removed rows that `compact` deleted.
+    gone: dict[str, str] = dataclasses.field(default_factory=dict)  # By source, removed rows that `compact` deleted.
 
     @property
     def sets_labels(self) -> bool:

@@ -49,7 +49,8 @@ def test_annotate_uncovers_no_label_that_a_build_hid(tmp_path):
     root = changed.released("pseudo_labels", tmp_path)
     before = rows(root)
     hidden = next(key for key, row in before.items() if row["is_pseudo"])
-    assert "no true label" in label(root, {"labelled": listing(tmp_path / "list", [hidden])}).warnings[0]
+    listed = listing(tmp_path / "list", [hidden, *(key for key, row in before.items() if not row["is_pseudo"])])
+    assert "no true label" in label(root, {"labelled": listed}).warnings[0]
 
     root = changed.released("pseudo_labels", tmp_path / "again")
     annotate(root, table(tmp_path / "t.csv", [{"key": hidden, "label": int(not before[hidden]["label"])}]))

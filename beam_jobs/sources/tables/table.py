@@ -152,7 +152,7 @@ class TableSource(ColumnSource, TextSource, DecodesPhotos):
             classes, spelling = labels.find_classes(values, column, may_lack)
             if "-1" in classes:
                 survey.warnings.append(
-                    f"-1 in column {column!r} is taken for a class. If it means unlabelled, set `keep_unlabelled: true`."
+                    f"-1 in column {column!r} is taken as a class. If it means unlabelled, set `keep_unlabelled: true`."
                 )
         one_hot = ("text" in roles and not has_images) if self.one_hot is None else self.one_hot
         return classes, LabelColumn(column, spelling, separator, one_hot or bool(separator), may_lack, in_card)

@@ -146,6 +146,46 @@ def test_a_template_that_treats_the_last_turn_apart():
     assert learnt(found.ids, found.loss_mask()) == [f"dog{END}", f"tree{END}{EOS}"]
 
 
+def test_what_follows_the_prompt_is_learnt_though_every_answer_has_it():
+    template = (
+        "{% for m in messages %}<|im_start|>{{ m.role + '\\n' }}{% if m.role == 'assistant' %}(think){% endif %}"
+        "{{ m.content }}<|im_end|>{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+    )
+    found = conversation(chat("cat", "dog"), template)
+    assert learnt(found.ids, found.loss_mask()) == [f"(think)dog{END}"]
+
+
+def test_an_earlier_turn_that_ends_with_another_token_than_the_last():
+    template = (
+        "{% for m in messages %}<|im_start|>{{ m.role }}:{{ m.content }}"
+        "{{ eos_token if loop.last else '<|im_end|>' }}{% endfor %}"
+    )
+    found = conversation(chat("cat", "dog", "mat", "tree"), template)
+    assert learnt(found.ids, found.loss_mask()) == [f"dog{END}", f"tree{EOS}"]
+
+
+def test_a_tools_result_is_not_learnt_where_the_call_writes_it():
+    template = (
+        "{% for m in messages if m.role != 'tool' %}<|im_start|>{{ m.role }}:{{ m.content }}"
+        "{% for call in m.tool_calls %}(call {{ call.name }} now){% set next = messages[messages.index(m) + 1] %}"
+        "{% if next and next.role == 'tool' %}<|im_start|>{{ next.content }}{% endif %}{% endfor %}"
+        "<|im_end|>{% endfor %}"
+    )
+    call = {"role": "assistant", "content": "", "tool_calls": [{"name": "dog"}]}
+    found = conversation([*chat("cat"), call, {"role": "tool", "content": "mat"}, *chat("and", "tree")], template)
+    first, last = learnt(found.ids, found.loss_mask())
+    assert ("(call dog now)" in first, "mat" in first, last) == (True, False, f"tree{END}")
+
+
+def test_a_template_that_writes_the_date_gets_the_one_that_is_given():
+    source = "{{ strftime_now('%d %b %Y') }}"
+    with pytest.raises(UsageError, match=r"chat_variables\.strftime_now"):
+        Template(source, {}).render([], None)
+    assert Template(source, {"strftime_now": "2025-07-01"}).render([], None) == "01 Jul 2025"
+    with pytest.raises(UsageError, match="must be a date"):
+        Template(source, {"strftime_now": "today"})
+
+
 @pytest.mark.parametrize(
     "template",
     [
