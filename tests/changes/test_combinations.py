@@ -1,5 +1,6 @@
 """What one change must leave right after another."""
 
+import json
 import sys
 
 import numpy as np
@@ -49,7 +50,8 @@ def test_annotate_uncovers_no_label_that_a_build_hid(tmp_path):
     root = changed.released("pseudo_labels", tmp_path)
     before = rows(root)
     hidden = next(key for key, row in before.items() if row["is_pseudo"])
-    listed = listing(tmp_path / "list", [hidden, *(key for key, row in before.items() if not row["is_pseudo"])])
+    earlier = json.loads((changed.RELEASED / "raw/imagenet/labelled.json").read_text())["values"]
+    listed = listing(tmp_path / "list", [hidden, *earlier])
     assert "no true label" in label(root, {"labelled": listed}).warnings[0]
 
     root = changed.released("pseudo_labels", tmp_path / "again")
