@@ -2,6 +2,7 @@
 
 import atexit
 import collections
+import contextlib
 import contextvars
 import functools
 import os
@@ -62,7 +63,7 @@ class Workers:
         future: Future[T] = Future()
         self._tasks.put((future, contextvars.copy_context(), function, arguments))
         if self._closed.is_set():
-            future.cancel()
+            self._drop_tasks()
             raise CancelledError("These threads were closed.")
         try:
             self._idle.pop()
@@ -71,6 +72,8 @@ class Workers:
                 thread = threading.Thread(None, _serve, _NAME, (self._tasks, self._idle, self._closed), daemon=True)
                 thread.start()
                 self._threads.append(thread)
+                if self._closed.is_set():  # Too late for `close` to have waited for it.
+                    thread.join()
         return future
 
     def map(self, function: Callable[[T], U], items: Iterable[T]) -> list[U]:
@@ -88,6 +91,14 @@ class Workers:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _drop_tasks(self) -> None:
+        """No thread may be left to take them, and the queue would keep what they hold for as long as the process."""
+        with contextlib.suppress(queue.Empty):
+            while True:
+                if task := self._tasks.get_nowait():
+                    task[0].cancel()
+        self._tasks.put(None)
 
     def _stop(self) -> None:
         # In a forked child, interrupting would shut sockets that the parent still uses.

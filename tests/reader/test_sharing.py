@@ -8,7 +8,8 @@ import subprocess
 import sys
 import threading
 import time
-from concurrent.futures import Future
+import weakref
+from concurrent.futures import CancelledError, Future
 
 import numpy as np
 import pytest
@@ -160,3 +161,12 @@ def test_stop_iteration_from_work_does_not_pass_for_the_end():
         list(map(Future.result, [workers.submit(next, iter(text)) for text in ("a", "", "b")]))
     with pytest.raises(RuntimeError, match="StopIteration"):
         list(threads.mapped(next, [iter("a"), iter(""), iter("b")], 2))
+
+
+def test_work_that_comes_after_closing_is_not_kept():
+    workers, held = threads.Workers(1), np.zeros(1)
+    workers.close()
+    with pytest.raises(CancelledError):
+        workers.submit(len, held)
+    held = weakref.ref(held)
+    assert held() is None
