@@ -31,6 +31,7 @@ def everything(root, version=None):
     return {name: rows(root, name, version) for name in prebatch.open(root, version=version).manifest.splits}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(BUILDS.keys() - {"original"}))
 def test_released_datasets_change_in_place(tmp_path, name):
     root = changed.released(name, tmp_path)

@@ -49,6 +49,7 @@ def files_of(root):
     return sorted(path for path in root.rglob("*") if path.is_file())
 
 
+@pytest.mark.slow
 def test_flipping_truncating_extending_or_deleting_any_file(root):
     rng = random.Random(0)
     for file in files_of(root):

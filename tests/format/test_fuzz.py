@@ -52,6 +52,7 @@ def places(value):
             yield from places(own)
 
 
+@pytest.mark.slow
 def test_manifests(changes):
     rng, path = random.Random(0), pathlib.Path(changes.root, "manifest.json")
     good, refused = json.dumps(changes.manifest.to_json()), 0
@@ -87,6 +88,7 @@ def rewritten(changes, contents):
         pathlib.Path(changes.root, path).write_bytes(data)
 
 
+@pytest.mark.slow
 def test_indexes_and_selections(changes):
     rng, refused = random.Random(0), 0
     paths = [path for path in changes.manifest.splits["train"].paths() if not path.endswith(".arrow")]
@@ -96,6 +98,7 @@ def test_indexes_and_selections(changes):
     assert 100 < refused < 200
 
 
+@pytest.mark.slow
 def test_shards_and_groups(changes):
     rng, refused = random.Random(0), 0
     for holder in rng.choices([*changes.segments, *changes.segments[0].groups], k=120):

@@ -88,6 +88,7 @@ def test_the_order_never_changes():
     assert rows.tolist() == [[8, 1000001, 9, 0], [1000004, 1, 6, 1000003], [10, 4, 1000002, 2], [7, 1000005, 3, 5]]
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(WEIGHTS, st.sampled_from([(12, 2), (12, 5), (24, 4), (6, 16), (96, 1)]), st.integers(0, 10**11), st.data())
 def test_the_kernel_and_numpy_deal_alike(weights, sizes, start, data):

@@ -121,6 +121,7 @@ def assert_reads(root, version, expected, **options):
         assert at == count
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
 def test_random_changes(tmp_path, monkeypatch, seed):
     monkeypatch.setattr(groups, "BLOCK_BYTES", [1, 150, 1 << 20][seed % 3])

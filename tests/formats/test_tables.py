@@ -31,6 +31,7 @@ def rows_of(table, names=None):
 cells = st.text(st.sampled_from('ab é日",;\t|\r\n\ufeff\0\\'), max_size=6)
 
 
+@pytest.mark.slow
 @settings(max_examples=200)
 @given(
     rows=st.lists(st.lists(cells, min_size=3, max_size=3), max_size=8),

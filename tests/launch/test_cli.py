@@ -18,6 +18,7 @@ def run(*words, **options):
     return subprocess.run([*COMMAND, *map(str, words)], capture_output=True, text=True, timeout=300, **options)
 
 
+@pytest.mark.slow
 def test_a_copied_recipe_builds_quietly_then_inspects_and_verifies(tmp_path, capsys):
     photos.official(tmp_path / "raw files")
     assert main(["recipes", "imagenet"]) == 0
@@ -43,6 +44,7 @@ def test_a_copied_recipe_builds_quietly_then_inspects_and_verifies(tmp_path, cap
     assert shard.name in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_failure_inside_a_worker_is_a_line_or_two(tmp_path):
     cut = photos.tar(photos.training_images()["n01440764"])[:3000]
     photos.write(tmp_path, {"train.tar": photos.tar({"n01440764.tar": cut})})

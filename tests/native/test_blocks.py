@@ -47,6 +47,7 @@ def test_any_bytes_decode_as_specified(each_way):
         assert not blocks.decode(0 * frame, shape).any()
 
 
+@pytest.mark.slow
 def test_the_kernels_give_numpys_bits(kernels, monkeypatch):
     def results():
         for kind, shape in enumerate(shapes(120)):

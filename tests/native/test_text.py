@@ -43,6 +43,7 @@ def assert_same(kernels, features, texts, seeds=None):
     assert_equal_batches(text_compiled.columns(kernels, features, texts, seeds), expected)
 
 
+@pytest.mark.slow
 def test_random_texts_and_settings(kernels):
     for seed in range(150):
         rng = random.Random(seed)
@@ -50,6 +51,7 @@ def test_random_texts_and_settings(kernels):
         assert_same(kernels, features_of(rng), texts_of(rng, 20), seeds)
 
 
+@pytest.mark.slow
 def test_every_character_has_arrows_lower_case(kernels):
     everything = "".join(map(chr, [*range(0xD800), *range(0xE000, 0x110000)]))
     texts = np.array([everything[at : at + 1000] for at in range(0, len(everything), 1000)], object)

@@ -15,6 +15,7 @@ spaces = st.sampled_from(["", " ", "  ", "\n"])
 numbers = st.integers(-(10**9), 10**9) | st.floats(allow_nan=False, allow_infinity=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dialect", ["s4l", "isa"])
 @given(st.lists(st.tuples(st.lists(numbers, max_size=3), st.dictionaries(names, numbers)), max_size=4), spaces)
 def test_what_is_written_is_parsed(dialect, calls, space):
@@ -26,6 +27,7 @@ def test_what_is_written_is_parsed(dialect, calls, space):
     assert [(list(call.args), call.kwargs) for call in parsed] == calls
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dialect", ["s4l", "isa"])
 @settings(max_examples=150)
 @given(st.data())
@@ -35,6 +37,7 @@ def test_any_text_is_accepted_or_refused_with_a_usage_error(dialect, data):
         ops.check(data.draw(st.text(max_size=30) | st.lists(pieces, max_size=12).map("".join)), dialect)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dialect", ["s4l", "isa"])
 @settings(max_examples=200)
 @given(st.data())

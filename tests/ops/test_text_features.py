@@ -87,6 +87,7 @@ choices = st.fixed_dictionaries(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=200)
 @given(texts, choices)
 def test_equals_the_reference(texts, values):

@@ -71,6 +71,7 @@ def test_only_unused_entries_of_other_datasets_make_room(url, tmp_path):
     assert (tmp_path / "notes.batch").exists() and not list(tmp_path.glob("*.partial"))
 
 
+@pytest.mark.slow
 def test_processes_share_one_cap(url, tmp_path):
     program = (
         f"import sys, prebatch; ds = prebatch.open(sys.argv[1], cache_dir={str(tmp_path)!r}, cache_bytes={25 * ENTRY});"
@@ -94,6 +95,7 @@ def test_a_broken_cache_folder(url, tmp_path):
         prebatch.open(f"{url}/0", cache_dir=tmp_path / "cache")
 
 
+@pytest.mark.slow
 def test_a_disk_that_is_already_full_warns_and_fills_once_there_is_room(url, tmp_path):
     """With a limit of no bytes the kernel refuses every write to a file, as on a full disk."""
     program = f"""

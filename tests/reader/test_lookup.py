@@ -72,6 +72,7 @@ def test_bad_requests_are_named(ds, call, error, message):
         call(ds)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stored_seed", [7, 8, None])
 def test_find_is_right_in_any_stored_order_and_quick_in_a_builds(tmp_path, monkeypatch, stored_seed):
     keys = [f"photo-{number}" for number in range(4000)]
@@ -96,6 +97,7 @@ def test_a_build_stores_rows_where_find_looks_first():
     assert keys == sorted(keys, key=lambda key: xxhash.xxh3_128_intdigest(key.encode(), salt))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_every_version_is_looked_up_as_it_was(tmp_path, seed):
     changes = Changes(tmp_path / "data", random.Random(seed))

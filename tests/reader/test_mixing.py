@@ -50,6 +50,7 @@ def test_each_dataset_has_its_share_and_its_own_epochs(three):
         assert sorted(run["_index"][own][size : 2 * size]) == list(range(size))
 
 
+@pytest.mark.slow
 def test_a_step_is_the_same_on_any_hosts_after_a_resume_and_when_streamed(three, tmp_path):
     whole = joined(prebatch.mix(three, [5, 2, 3]).train(12, seed=3), 50)
     with stores.serve("http", tmp_path) as store:

@@ -159,6 +159,7 @@ def test_leaving_a_loop_early_leaks_no_thread_or_file(tmp_path):
         gc.enable()
 
 
+@pytest.mark.slow
 def test_a_program_exits_with_a_loop_open_and_imports_nothing_heavy(sized):
     program = (
         "import prebatch, sys\n"

@@ -47,6 +47,7 @@ def reader_threads():
     return [thread for thread in threading.enumerate() if thread.name.startswith("prebatch")]
 
 
+@pytest.mark.slow
 def test_batches_equal_the_local_ones_with_one_request_for_each_stored_batch(store, local):
     ours, expected = prebatch.open(store.upload(local)), prebatch.open(local)
     store.proxy.reset()
@@ -61,6 +62,7 @@ def test_batches_equal_the_local_ones_with_one_request_for_each_stored_batch(sto
     ours.verify()
 
 
+@pytest.mark.slow
 def test_batches_survive_every_fault(store, local):
     url, rng, injected = store.upload(local), random.Random(0), []
     faults = itertools.cycle(stores.FAULTS)
@@ -77,6 +79,7 @@ def test_batches_survive_every_fault(store, local):
     assert loop.stats()["retries"] >= len(stores.FAULTS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("file", ["manifest.json", "train.index"])
 def test_the_manifest_and_index_are_retried_too(store, local, file):
     url = store.upload(local)
@@ -115,6 +118,7 @@ def test_missing_and_short_files(store, local):
         list(prebatch.open(url, retries=0).eval(8))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["stall", "stall_in_body", "503"])
 def test_leaving_a_loop_ends_its_threads_even_in_a_stall(store, local, fault):
     ds, stuck = prebatch.open(store.upload(local), timeout=3600, retries=10_000), threading.Event()
@@ -125,6 +129,7 @@ def test_leaving_a_loop_ends_its_threads_even_in_a_stall(store, local, fault):
     assert not reader_threads()
 
 
+@pytest.mark.slow
 @http_only
 def test_a_program_exits_with_downloads_stalled(store, local):
     url = store.upload(local)
@@ -141,6 +146,7 @@ def test_requests_run_in_parallel_and_ahead_of_the_step(store, local):
     assert sum(batch["_mask"].sum() for batch in ds.eval(8)) == 301
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("hosts", "host_rows"), [(8, 4), (32, 2)])
 def test_hosts_together_fetch_little_more_than_the_dataset(tmp_path, hosts, host_rows):
     """With a short last stored batch, which shifts the runs, and with what is read ahead into the next epoch."""
@@ -171,6 +177,7 @@ def test_resuming_fetches_nothing_before_its_window(store, local):
     assert len(store.proxy.requests) <= 38 - 15
 
 
+@pytest.mark.slow
 def test_memory_is_bounded_by_the_read_ahead(tmp_path):
     row, window, ahead = 64 << 10, 1 << 20, 3 << 20
     columns = {"image": np.zeros((640, row), np.uint8)}

@@ -197,6 +197,7 @@ def test_the_shuffle_plot_tells_sorted_rows_from_shuffled(tmp_path, report, shuf
     assert f"averages {59 / 599:.1%}" in panel.text
 
 
+@pytest.mark.slow
 def test_a_large_split_is_sampled_and_the_page_says_so(tmp_path, report, monkeypatch):
     columns = pseudo_labelled(8000) | {"image": np.zeros((8000, 32, 32, 3), np.uint8)}
     root = write_dataset(tmp_path / "data", {"train": columns}, stored_batch=8, batches_per_shard=500)
@@ -251,6 +252,7 @@ def test_the_page_never_replaces_a_file_of_the_dataset(tmp_path, capsys):
     assert main(["verify", root]) == 0
 
 
+@pytest.mark.slow
 def test_it_needs_only_the_reader_and_leaves_json_clean(tmp_path):
     root = write_dataset(tmp_path / "data", {"train": pseudo_labelled(9) | {"image": np.zeros((9, 99, 99, 3), "u1")}})
     absent = ["PIL", "cv2", "yaml", "scipy", "pydantic", "apache_beam", "transforms", "beam_jobs"]

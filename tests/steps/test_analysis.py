@@ -240,6 +240,7 @@ def test_analysis_and_its_source_shape_the_dataset_but_not_staged_rows(tmp_path)
     assert len({job.fingerprint for job in jobs}) == 4
 
 
+@pytest.mark.slow
 def test_a_build_without_analysis_imports_no_tensorflow(tmp_path):
     script = (
         "import pathlib, sys; from tests.builds import build; folder = pathlib.Path(sys.argv[1]);"

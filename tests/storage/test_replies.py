@@ -81,6 +81,7 @@ def test_reading_into_a_buffer(store, tmp_path):
     assert storage.read_into(remote, 0, buffer) == len(DATA) and buffer == DATA and not left
 
 
+@pytest.mark.slow
 def test_a_dripping_reply_fails(store, monkeypatch):
     store.put(url := f"{store.new_folder()}/file", DATA)
     monkeypatch.setenv("PREBATCH_TIMEOUT", "0.1")
@@ -91,6 +92,7 @@ def test_a_dripping_reply_fails(store, monkeypatch):
             call(url)
 
 
+@pytest.mark.slow
 def test_dripping_headers_fail_and_a_slow_steady_reply_does_not(monkeypatch):
     monkeypatch.setenv("PREBATCH_RETRIES", "0")
 

@@ -153,6 +153,7 @@ def test_a_write_appears_whole_or_not_at_all(store):
         storage.write(f"{store.kind}://no-such-bucket/x", b"x")
 
 
+@pytest.mark.slow
 @buckets_only
 def test_writes_listings_and_deletes_are_retried(store):
     url = put(store, b"old")
@@ -169,6 +170,7 @@ def test_writes_listings_and_deletes_are_retried(store):
     assert storage.walk(storage.parent(url)) == [] and not left
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["503", "429", "reset", "stall", "stall_in_body", "cut"])
 def test_reads_are_retried_and_then_fail_clearly(store, fault, monkeypatch):
     url = put(store)

@@ -56,6 +56,7 @@ def test_fill(draw, width, least):
     assert len(rows) - 1 <= 1.005 * rows_by_falling_length(np.diff(edges).tolist(), width)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("size", "dtype"), [(256, "uint8"), (257, "uint16"), (65_536, "uint16"), (65_537, "uint32")])
 def test_the_narrowest_type_holds_the_last_token(size, dtype):
     model = {"type": "WordLevel", "vocab": {f"w{n}": n for n in range(size)}, "unk_token": "w0"}

@@ -64,6 +64,7 @@ def test_every_kind_of_column_comes_back(tmp_path, capsys):
     assert "Wrote 307 rows" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @hypothesis.settings(max_examples=25)
 @hypothesis.given(
     count=st.integers(1, 600),

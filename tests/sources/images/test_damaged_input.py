@@ -56,6 +56,7 @@ ARCHIVES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ARCHIVES)
 @settings(max_examples=120)
 @given(data=st.data())
@@ -70,6 +71,7 @@ def test_damaged_archives(tmp_path_factory, name, data):
         assert len(records) <= 6
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:::PIL.TiffImagePlugin")
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "GIF", "WEBP", "BMP", "TIFF"])
 @settings(max_examples=80)
@@ -93,6 +95,7 @@ def test_a_jpeg_that_was_cut_is_never_filled_in(mode, quirk):
             decode_rgb(whole[:-300] + end)
 
 
+@pytest.mark.slow
 @given(data=st.data())
 def test_damaged_lists_and_recipes(tmp_path_factory, data):
     path = tmp_path_factory.getbasetemp() / "side-file"
@@ -127,6 +130,7 @@ def tar_claiming(size, type=tarfile.REGTYPE):
     return info.tobuf(tarfile.GNU_FORMAT) + bytes(2048)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="caps memory with RLIMIT_DATA")
 def test_false_lengths_and_bombs_are_refused_under_a_memory_cap(tmp_path):
     jpeg = photos.jpeg(0)

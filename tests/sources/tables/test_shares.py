@@ -52,6 +52,7 @@ def write(path):
     return path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_shares_give_the_same_rows_keys_and_messages(tmp_path, monkeypatch, name):
     whole = read(write(tmp_path / name))
@@ -79,6 +80,7 @@ def test_shares_give_the_same_bytes(tmp_path, monkeypatch):
     assert stored_bytes(tmp_path / "shared") == stored_bytes(tmp_path / "whole")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("count", [1, 5])
 def test_a_file_that_shrinks_after_planning(tmp_path, monkeypatch, name, count):
@@ -93,6 +95,7 @@ def test_a_file_that_shrinks_after_planning(tmp_path, monkeypatch, name, count):
             list(source.read(last))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_a_compressed_file_or_one_on_a_store(tmp_path, monkeypatch, bucket, name):
     whole = read(write(tmp_path / name))

@@ -265,6 +265,7 @@ values = st.recursive(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(
     st.lists(st.lists(values, max_size=3), min_size=1, max_size=5),
@@ -345,6 +346,7 @@ def test_a_uuid_is_a_key(tmp_path):
     assert read(tmp_path).splits["train"] == [{"key": key, "other": bytes.fromhex(key.replace("-", ""))}]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["polars.arrow", "stream.arrow", "arrow.parquet", "pandas.json", "t.npy", "t.npz"])
 def test_a_changed_byte_is_no_crash_and_a_cut_is_noticed(tmp_path, name):
     path, random = tmp_path / name, np.random.default_rng(0)
