@@ -8,4 +8,4 @@ import pyarrow.compute as pc
 def numbered_keys(prefix: str, first: int, count: int) -> pa.Array:
     """`prefix:first`, `prefix:first+1` and so on."""
     numbers = pa.array(np.arange(first, first + count)).cast(pa.string())
-    return pc.binary_join_element_wise(prefix, numbers, ":")
+    return pc.binary_replace_slice(numbers, 0, 0, f"{prefix}:")

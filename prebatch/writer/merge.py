@@ -19,6 +19,7 @@ LEVELS = 2  # On a store, each keeps ranges near a megabyte for about a hundred 
 FAN_IN = 256
 LOCAL_RANGE_BYTES = 128 << 10
 REMOTE_RANGE_BYTES = 1 << 20
+LOCAL_RANGE_ROWS = 1024  # Merging this many rows, however small, costs more than a read from a disk.
 
 
 class Share(NamedTuple):
@@ -61,14 +62,16 @@ class Merge:
         least = LOCAL_RANGE_BYTES if self.staging.is_local else REMOTE_RANGE_BYTES
         found = []
         for stream, all_runs in staged.runs.items():
-            size = sum(run.size for run in all_runs)
+            worth = sum(run.size for run in all_runs) / least
+            if self.staging.is_local:
+                worth = max(worth, staged.count(stream) / LOCAL_RANGE_ROWS)
             writers = cuts.writer_count(all_runs, self.shard_bytes) if stream.kind == ROWS else 0
             requests = 0.0
             for run in all_runs:
                 width = (run.high - run.low) / pointers.HASH_END
                 requests += width * buckets + min(width * writers, run.entries)
             # Merging itself asks each run twice, and no reader can do with less than one request.
-            if stream.kind != PART and requests > size / least + 4 * len(all_runs) + 2 * (buckets + writers):
+            if stream.kind != PART and requests > worth + 4 * len(all_runs) + 2 * (buckets + writers):
                 found.append(stream)
         return found
 

@@ -17,7 +17,9 @@ import xxhash
 import prebatch
 from prebatch import Ragged, storage
 from prebatch.format import order
-from prebatch.writer import cuts, joins, locks, merge, pieces, runs
+from prebatch.writer import cuts, joins, locks, merge, pieces, pointers, runs
+from prebatch.writer.census import Staged
+from prebatch.writer.staging import Staging
 from tests import photos, stores
 from tests.builds import read_rows, shard_paths, stored_bytes
 
@@ -115,6 +117,17 @@ def test_merging_keeps_reads_of_staging_linear(tmp_path, monkeypatch):
 
     # Without merging, each of 2 x 120 readers would ask each piece.
     assert reads_a_piece(120) < 2.5 * reads_a_piece(24) < 120
+
+
+@pytest.mark.parametrize(
+    ("scratch", "count", "is_merged"), [("/disk", 128, False), ("/disk", 1000, True), ("s3://bucket", 128, True)]
+)
+def test_small_rows_on_a_disk_are_merged_only_where_that_saves_time(scratch, count, is_merged):
+    entries = 4_000_000 // count
+    fences = np.arange(0, entries, runs.BLOCK_ENTRIES, dtype=np.uint64) * np.uint64(pointers.HASH_END // entries)
+    written = [runs.Run(number, 0, entries, pointers.POINTER, fences, 24 * entries) for number in range(count)]
+    staged = Staged({runs.Stream(runs.ROWS, "train"): written})
+    assert bool(merge.Merge(Staging(scratch), 256 << 20).tasks(staged)) == is_merged
 
 
 @pytest.mark.parametrize("library", ["pyarrow", "pandas", "polars", "duckdb"])
