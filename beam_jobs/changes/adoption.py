@@ -13,17 +13,12 @@ from beam_jobs.labels import deciding
 from prebatch import storage
 from prebatch.errors import UsageError
 from prebatch.format import index
-from prebatch.format.columns import STRING, Column, Spec
+from prebatch.format.columns import STRING, Column
 from prebatch.format.manifest import Manifest, Split
 from prebatch.format.splits import Segment
 from prebatch.reader.dataset import LABELLED_SUFFIX
 from prebatch.writer import pointers
 from prebatch.writer.pointers import NO_LABEL
-
-
-def has_class_numbers(columns: Spec) -> bool:
-    label = columns.get("label")
-    return bool(label and not label.shape and not label.codec and "int" in label.dtype)
 
 
 def adopt(files: Files, built: Manifest) -> Record:
@@ -64,7 +59,7 @@ def parts(files: Files, built: Manifest, split: Split) -> Iterator[tuple[str, Se
 
 
 def _stock(files: Files, stock: Stock, rules: Rules, seed: int) -> Stock:
-    origin, has_labels = rules.origin, has_class_numbers(stock.columns)
+    origin, has_labels = rules.origin, deciding.has_class_numbers(stock.columns)
     is_relabelled = rules.apply and has_labels
     names = ["key", *["label"] * has_labels, *["is_pseudo"] * bool(origin and is_relabelled)]
     reader, has_none = files.reader(stock.segment), []

@@ -9,13 +9,13 @@ import numpy as np
 import pyarrow as pa
 
 from beam_jobs.changes import column_tables, compose, labelling, origins
-from beam_jobs.changes.adoption import has_class_numbers
 from beam_jobs.changes.change import Change, Outcome, changing
 from beam_jobs.changes.files import placed
 from beam_jobs.changes.lookup import STREAM, Lookup
 from beam_jobs.changes.matches import Matches
 from beam_jobs.changes.record import FACTS, TRAINING, Stock
 from beam_jobs.labels import deciding
+from beam_jobs.labels.deciding import has_class_numbers
 from prebatch import storage
 from prebatch.errors import InputError, UsageError
 from prebatch.format.columns import BYTES, STRING, Column, Spec, arrow_schema

@@ -18,13 +18,13 @@ from beam_jobs.changes import (
     labelling,
     origins,
 )
-from beam_jobs.changes.adoption import has_class_numbers
 from beam_jobs.changes.append_job import AppendJob
 from beam_jobs.changes.change import Change, Outcome, changing
 from beam_jobs.changes.files import placed
 from beam_jobs.changes.lookup import Lookup
 from beam_jobs.changes.record import FACTS, TRAINING, TWIN, Record, Stock
 from beam_jobs.changes.running import Running
+from beam_jobs.labels.deciding import has_class_numbers
 from beam_jobs.launch import fingerprints, planning
 from beam_jobs.recipe import yaml_files
 from beam_jobs.sources import registry

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from beam_jobs.changes.adoption import has_class_numbers
 from beam_jobs.formats.tables.batch import Batch
 from beam_jobs.labels.classes import ClassNumbers
+from beam_jobs.labels.deciding import has_class_numbers
 from beam_jobs.recipe import yaml_files
 from beam_jobs.recipe.keys import validated
 from beam_jobs.source import Record

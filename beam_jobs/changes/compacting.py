@@ -220,7 +220,7 @@ def _carried(change: Change, source: str, role: str, segment: Segment, views: li
     if rules.origin and role == TRAINING:
         path = files.write_entries("predictions", (_narrowed(entries, predicted) for entries in lookup.in_order()))
         stock = dataclasses.replace(stock, predictions={rules.teacher: path})
-    if record.sets_labels and adoption.has_class_numbers(segment.columns):
+    if record.sets_labels and deciding.has_class_numbers(segment.columns):
         stock = adoption.as_relabelled(stock, rules)
     return stock
 

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from beam_jobs.changes.adoption import has_class_numbers
 from beam_jobs.changes.files import Files, placed
 from beam_jobs.changes.record import FACTS, TRAINING, TWIN, Record, Rules, Shape, Stock, labels_from
 from beam_jobs.labels import deciding
+from beam_jobs.labels.deciding import has_class_numbers
 from prebatch.errors import InputError, UsageError
 from prebatch.format.columns import Spec, arrow_schema
 from prebatch.format.manifest import Split
@@ -153,9 +153,8 @@ def _settle(
     least_merit = {int(label): merit for label, merit in rules.least_merit.items()}
     kept, usable = np.zeros((2, stock.segment.stored), bool)
     is_relabelled = stock.role == TRAINING and rules.apply
-    if is_relabelled and not has_class_numbers(stock.columns):
-        label = stock.columns.get("label", "absent")
-        raise UsageError(f"Labelling needs one integer `label` a row, but in {stock.source} it is {label}.")
+    if is_relabelled:
+        deciding.require_class_numbers(stock.columns, stock.source)
 
     def keys_of(rows: np.ndarray) -> list[str]:
         return files.keys(stock.segment, rows["place"])

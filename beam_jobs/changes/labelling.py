@@ -120,6 +120,8 @@ def predict(change: Change, numbers: Collection[int], running: Mapping[str, Any]
     record, origin = change.record, change.record.rules.origin
     if not origin:
         return 0
+    for stock in (record.stocks[number] for number in numbers):  # Before a model has run for hours.
+        deciding.require_class_numbers(stock.columns, stock.source)
     if origin.teacher and (table := _table_of_build(change)):
         _join_table(
             change, [number for number in numbers if record.rules.teacher in record.stocks[number].predictions], table

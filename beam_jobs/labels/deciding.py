@@ -22,6 +22,24 @@ _DROPPED_SHOWN = 8
 _FIGURES = "pseudo", "scored", "correct", "kept_scored", "kept_correct"
 
 
+def has_class_numbers(columns: Spec) -> bool:
+    label = columns.get("label")
+    return bool(label and not label.shape and not label.codec and "int" in label.dtype)
+
+
+def require_class_numbers(columns: Spec, split: str) -> None:
+    if has_class_numbers(columns):
+        return
+    label = columns.get("label")
+    advice = (
+        "If a row has one class, build it with the `table` recipe and --set one_hot=false."
+        if label
+        else "Give each row the label -1. In the `table` recipe, list the classes in `labels`, and "
+        "--set keep_unlabelled=true --set one_hot=false."
+    )
+    raise UsageError(f"Labelling needs one integer `label` a row, but in {split} it is {label or 'absent'}. {advice}")
+
+
 def soft_fields(origin: PseudoLabels | None) -> list[Any]:
     count = origin and origin.top_k
     return [(TOP_LABELS, "<i4", (count,)), (TOP_SCORES, "<f4", (count,))] if count else []

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 
+from beam_jobs.labels import deciding
 from beam_jobs.recipe import splits
 from beam_jobs.recipe.keys import HELD_OUT, Recipe
 from beam_jobs.steps import input_watch
@@ -51,9 +52,7 @@ def check_staged(staged: Staged, job: Job) -> Staged:
         for spec, key in specs[1:]:
             rows.check_same(specs[0][0], spec, repr(specs[0][1]), repr(key))
         for spec, _ in specs if parts[0].relabelled else ():
-            label = spec.get("label")
-            if label is None or label.shape or label.codec or "int" not in label.dtype:
-                raise UsageError(f"Labelling needs one integer `label` a row, but in {name} it is {label or 'absent'}.")
+            deciding.require_class_numbers(spec, name)
     if splits.relabels(recipe) and not any(parts[0].relabelled for parts in arranged.values()):
         raise UsageError(f"There is no training split to label among {', '.join(arranged)}. Set training_splits.")
     enforce(recipe, _shortfalls(recipe, {split: census.read(split) for split in census.splits}))

@@ -39,6 +39,31 @@ def test_predictions_are_kept_by_teacher_and_a_threshold_writes_no_label(root):
     assert len(calls) == 40
 
 
+@pytest.mark.parametrize(
+    ("labels", "advice", "keys"),
+    [
+        (True, "one_hot=false", {}),
+        (False, "keep_unlabelled=true --set one_hot=false", {"labels": changed.CLASSES, "keep_unlabelled": True}),
+    ],
+)
+def test_text_with_no_class_number_is_refused_before_the_teacher_runs(tmp_path, labels, advice, keys):
+    examples = ({"key": f"r{n}", "x": n, "text": "words"} | ({"label": n % 3} if labels else {}) for n in range(9))
+    raw, teacher = changed.table(tmp_path / "raw.csv", examples), f"{changed.__name__}:teacher"
+    calls.clear()
+    build("table", raw, tmp_path / "ds")
+    with pytest.raises(UsageError, match=advice):
+        label(tmp_path / "ds", {"pseudo_labels.teacher": teacher})
+    with pytest.raises(PrebatchError, match=advice):
+        build("table", raw, tmp_path / "at once", pseudo_labels={"teacher": teacher})
+    assert not calls
+
+    build("table", raw, tmp_path / "ds", overwrite=True, one_hot=False, **keys)
+    label(tmp_path / "ds", {"pseudo_labels.teacher": teacher})
+    assert {key: row["label"] for key, row in rows(tmp_path / "ds").items()} == {
+        f"r{n}": np.argmax(opinion(n)) for n in range(9)
+    }
+
+
 def test_other_weights_make_another_teacher(root, tmp_path):
     weights = tmp_path / "weights"
     for content, asked in (("1", 40), ("1", 40), ("2", 80)):
