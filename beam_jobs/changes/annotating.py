@@ -15,7 +15,6 @@ from beam_jobs.changes.lookup import STREAM, Lookup
 from beam_jobs.changes.matches import Matches
 from beam_jobs.changes.record import FACTS, TRAINING, Stock
 from beam_jobs.labels import deciding
-from beam_jobs.labels.deciding import has_class_numbers
 from prebatch import storage
 from prebatch.errors import InputError, UsageError
 from prebatch.format.columns import BYTES, STRING, Column, Spec, arrow_schema
@@ -167,7 +166,7 @@ def _annotated(change: Change, stock: Stock, lookup: Lookup, staged: Spec, spec:
     stock = dataclasses.replace(
         stock, segment=dataclasses.replace(stock.segment, groups=[*kept, group]), lacking=lacking
     )
-    if not has_class_numbers(spec):
+    if not deciding.has_class_numbers(spec):
         return stock
     # The new group covers any labels that rules put in the shards, so those need a group of their own above it.
     sources = stock.labels_from if stock.labels else []

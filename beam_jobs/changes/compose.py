@@ -11,7 +11,6 @@ import pyarrow as pa
 from beam_jobs.changes.files import Files, placed
 from beam_jobs.changes.record import FACTS, TRAINING, TWIN, Record, Rules, Shape, Stock, labels_from
 from beam_jobs.labels import deciding
-from beam_jobs.labels.deciding import has_class_numbers
 from prebatch.errors import InputError, UsageError
 from prebatch.format.columns import Spec, arrow_schema
 from prebatch.format.manifest import Split
@@ -72,7 +71,7 @@ def with_caps(files: Files, record: Record) -> Rules:
 
 
 def shown_columns(stock: Stock, record: Record) -> Spec:
-    if not (record.sets_labels and has_class_numbers(stock.columns)):
+    if not (record.sets_labels and deciding.has_class_numbers(stock.columns)):
         return stock.columns
     gone = set(stock.relabelled).difference(["label"], *(group.columns for group in stock.segment.groups))
     own = {name: kind for name, kind in stock.columns.items() if name not in gone}
@@ -183,7 +182,7 @@ def _settle(
             _count_classes(tally, name, rows)
             yield stored
 
-    if not (record.sets_labels and has_class_numbers(stock.columns)):
+    if not (record.sets_labels and deciding.has_class_numbers(stock.columns)):
         stock = dataclasses.replace(stock, labels=None, labels_from=[])
     elif stock.labels_from != (sources := labels_from(stock, rules)):
         spec = deciding.columns(origin)

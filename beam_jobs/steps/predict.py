@@ -110,15 +110,17 @@ def _look(
 ) -> tuple[int, list[Viewed]]:
     """What the teacher sees of the rows that need it. Staging will count the records that are dropped here."""
     listed = keylists.key_set(job.recipe.labelled) if job.recipe.labelled else frozenset()
+    # A network's rows skip `preprocess`, which may yet make their label.
     has_final_label = not job.recipe.preprocess or files.is_function(job.provenance["teacher"]["location"])
     viewed: list[Viewed] = []
     for item in group:  # One by one, since photos differ in size.
         for _, rows, found in as_decoded.prepare(source, [item]).finished:
+            spec = spec_of(rows.schema)
             if has_final_label:
-                deciding.require_class_numbers(spec_of(rows.schema), item.split)
+                deciding.require_class_numbers(spec, item.split)
             # With no list, no row is skipped: those with a true label are all that the teacher can be scored on.
             found["is_labelled"] = [key in listed for key in rows["key"].to_pylist()]
             needy = rows.filter(~deciding.has_usable_label(found))
-            examples = writer_rows.to_examples(needy.select(teacher.reads(spec_of(rows.schema))))
+            examples = writer_rows.to_examples(needy.select(teacher.reads(spec)))
             viewed += ((example["key"], teacher.look(example)) for example in examples)
     return group[-1].position, viewed
