@@ -1,10 +1,10 @@
 """Writes and reads prebatch datasets in your own Beam pipeline."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
 import os
-import sys
 import time
 import uuid
 import weakref
@@ -26,11 +26,10 @@ from prebatch.format.fingerprints import fingerprint_of
 from prebatch.reader.splits import SplitReader
 from prebatch.table.state import State
 from prebatch.table.target import Target
-from prebatch.writer import commits, folder, locks, pointers
+from prebatch.writer import commits, folder, locks
 from prebatch.writer.accounts import Staged
 from prebatch.writer.pieces import PieceWriter
 from prebatch.writer.rows import Example, Ragged
-from prebatch.writer.runs import ROWS, Stream
 from prebatch.writer.write_phase import Written
 
 _FAMILY = 16  # The generations that one pipeline writes into one folder share this many digits.
@@ -119,7 +118,8 @@ class _Stage(beam.DoFn):
         self._writer: PieceWriter | None = None
 
     def start_bundle(self) -> None:
-        self._intake, self._writer = self._target.intake(self._split, is_numbered=False), None
+        self._intake = self._target.intake(self._split, is_numbered=False)
+        self._writer = None
 
     def process(self, example: Any) -> Any:
         return self._add(self._intake.add(example), is_last=False)
@@ -131,15 +131,15 @@ class _Stage(beam.DoFn):
         if not (batches or (is_last and self._writer)):
             return []
         with storage.patient():
-            writer, self._writer = self._writer or PieceWriter(self._target.staging), None
-            try:
+            writer = self._writer or PieceWriter(self._target.staging)
+            self._writer = None
+            with contextlib.ExitStack() as unless_kept_open:
+                unless_kept_open.push(writer)
                 for rows in batches:
-                    writer.add_rows(Stream(ROWS, self._split), rows, pointers.of_rows(rows, self._target.seed))
+                    writer.add_examples(self._split, rows, self._target.seed)
                 if is_last or writer.is_full:
                     return [writer.finish()]
-            except BaseException:
-                writer.__exit__(*sys.exc_info())
-                raise
+                unless_kept_open.pop_all()
         self._writer = writer
         return []
 
@@ -211,7 +211,9 @@ class ReadFromPrebatch(beam.PTransform):
         super().__init__(f"ReadFromPrebatch({storage.name(root)}, {split})")
         manifest = manifests.read(root, version)
         spec = prebatch.Dataset(root, manifest, split).spec
-        names = list(spec) if columns is None else [columns] if isinstance(columns, str) else list(columns)
+        if isinstance(columns, str):
+            columns = [columns]
+        names = list(spec if columns is None else columns)
         for name in names:
             if name not in spec:
                 raise unknown("column", name, spec)

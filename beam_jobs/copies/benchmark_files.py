@@ -2,7 +2,6 @@
 
 import csv
 import io
-import itertools
 import json
 import re
 from collections.abc import Iterator, Sequence
@@ -15,6 +14,7 @@ from beam_jobs.formats.tables.batch import has_bytes
 from beam_jobs.recipe.keys import SPLIT_PREFIX
 from prebatch import storage
 from prebatch.errors import InputError
+from prebatch.iterables import batched
 from prebatch.storage import FileInfo
 
 _MAX_TEXT_BYTES = 512 << 20
@@ -40,8 +40,7 @@ def of_file(url: str) -> Iterator[Grams]:
     if url.endswith(SUFFIX):
         yield Grams.read(url)
         return
-    rows = _rows(url)
-    while some := list(itertools.islice(rows, _ROWS_AT_ONCE)):
+    for some in batched(_rows(url), _ROWS_AT_ONCE):
         names = [f"{url}, row {number}" if number else url for number, _ in some]
         yield Grams.of_texts(names, [" ".join(strings_in(row)).encode(errors="replace") for _, row in some])
 

@@ -154,7 +154,6 @@ def contents(urls: Iterable[str | None]) -> list[str | None]:
 
 def _checksum(url: str) -> str:
     digest = xxhash.xxh3_128()
-    with storage.open_read(url) as file:
-        while data := file.read(8 << 20):
-            digest.update(data)
+    for chunk in storage.read_chunks(url):
+        digest.update(chunk)
     return digest.hexdigest()

@@ -27,6 +27,7 @@ from prebatch import storage, threads
 from prebatch.execute import Report
 from prebatch.format import codecs
 from prebatch.format.columns import Column, arrow_schema, spec_of
+from prebatch.iterables import batched
 from prebatch.table import probes
 from prebatch.writer import rows as writer_rows
 from prebatch.writer.folder import current
@@ -106,8 +107,7 @@ class _RawInput:
                     report(min(position, task.size), count)
                     yield from viewed
 
-            waiting = rows()
-            while batch := list(itertools.islice(waiting, model.teacher.rows_at_once)):
+            for batch in batched(rows(), model.teacher.rows_at_once):
                 keys = [key for key, _ in batch]
                 yield keys, model.predict(keys, [viewed for _, viewed in batch])
                 count += len(batch)

@@ -43,17 +43,20 @@ class Stage:
 
 
 def _stage_input(task: InputTask, job: Job, report: Report) -> Staged:
-    units, done, used = job.units(task), [], 0
+    units = job.units(task)
     if not units:
         return Staged(tally=Tally(collections.Counter({(checks.TASKS_STAGED,): 1})))
     progress = _TaskWatch(job, task, report)
     report(0, what=items.name_of(units))
+    done = []
+    used = 0  # The task's items that ledgers account for.
     with contextlib.ExitStack() as stack:
         groups: Iterator[Prepared] | None = None  # Started at the first piece that is not there yet.
         while True:
             ledger = None if groups else ledgers.read(job.staging, task.number, used)
             if ledger is None:
-                groups = groups or stack.enter_context(contextlib.closing(_prepared(job, task, units, used, progress)))
+                if groups is None:
+                    groups = stack.enter_context(contextlib.closing(_prepared(job, task, units, used, progress)))
                 ledger = _write_piece(job, task, groups, used, progress)
             used = ledger.items
             done.append(ledger.staged)
@@ -93,7 +96,7 @@ class _TaskWatch:
             for (kind, split), (spec, _) in unfinished.specs.items():
                 count = min(recipe.stored_batch, self._records.kept[split] + unfinished.records.kept[split])
                 row_bytes = sum(column.row_bytes for column in spec.values() if column.is_fixed_width)
-                cuts.check_stored_batch(count, count * row_bytes * (kind == ROWS))
+                cuts.check_stored_batch(count, count * row_bytes if kind == ROWS else 0)
 
     def report(self, position: int, unfinished: RecordCounts, held: int) -> None:
         bad = self._records.quarantined.total() + unfinished.quarantined.total()
@@ -105,26 +108,28 @@ class _TaskWatch:
 
 
 def _write_piece(job: Job, task: InputTask, groups: Iterator[Prepared], first: int, progress: _TaskWatch) -> Ledger:
-    used, is_last = first, True
+    used = first
     values = dedupe.PieceValues()
+
+    def add(writer: PieceWriter, prepared: Prepared) -> None:
+        nonlocal used
+        for split, rows, row_pointers in prepared.finished:
+            writer.add_rows(Stream(ROWS, split), rows, row_pointers)
+            cut_texts.count(job, split, rows, writer.staged.tally)
+        for compared in prepared.values:
+            values.add(*compared)
+        if job.clusters:
+            for candidates in prepared.candidates:
+                candidates.write(writer, CANDIDATES)
+        writer.staged.tally.add(prepared.tally)
+        writer.add_dropped(prepared.dropped, job.recipe.seed, joining.pointer_kind(job.recipe, bool(job.packer)))
+        used += prepared.items
+        progress.check_stored_batch(writer.staged)
+        progress.report(prepared.position, writer.staged.records, writer.size)
+
     with PieceWriter(job.staging, job.piece_ranges) as writer:
-        for prepared in groups:
-            for split, rows, row_pointers in prepared.finished:
-                writer.add_rows(Stream(ROWS, split), rows, row_pointers)
-                cut_texts.count(job, split, rows, writer.staged.tally)
-            for compared in prepared.values:
-                values.add(*compared)
-            if job.clusters:
-                for candidates in prepared.candidates:
-                    candidates.write(writer, CANDIDATES)
-            writer.staged.tally.add(prepared.tally)
-            writer.add_dropped(prepared.dropped, job.recipe.seed, joining.pointer_kind(job.recipe, bool(job.packer)))
-            used += prepared.items
-            progress.check_stored_batch(writer.staged)
-            progress.report(prepared.position, writer.staged.records, writer.size)
-            if writer.is_full:
-                is_last = False
-                break
+        writer.fill(groups, add)
+        is_last = not writer.is_full
         values.write(writer)
         staged = writer.finish()
     ledger = Ledger(used, is_last, staged)

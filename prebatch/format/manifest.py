@@ -40,8 +40,8 @@ class StoredFile:
         return cls(len(data), xxhash.xxh3_64_hexdigest(data))
 
     @classmethod
-    def written(cls, url: str, parts: Iterable[bytes]) -> "StoredFile":
-        """Writes a file that may be too large to hold."""
+    def written(cls, url: str, parts: Iterable[bytes | memoryview]) -> "StoredFile":
+        """Writes a file of a dataset, so that it survives a power cut, and describes it."""
         digest, size = xxhash.xxh3_64(), 0
         with storage.writing(url, durable=True) as file:
             for part in parts:

@@ -1,5 +1,6 @@
 """Checks every byte of a dataset against its manifest."""
 
+import contextlib
 from collections.abc import Callable
 
 import xxhash
@@ -9,7 +10,6 @@ from prebatch.errors import CorruptDataError
 from prebatch.format.index import Index
 from prebatch.format.manifest import Manifest, StoredFile
 
-_PIECE_BYTES = 8 << 20
 _FILES_NAMED = 5
 
 
@@ -39,10 +39,12 @@ def verify(root: str, manifest: Manifest, on_checked: Callable[[int], object] | 
 def _check_file(url: str, expected: StoredFile) -> None:
     digest, size = xxhash.xxh3_64(), 0
     try:
-        with storage.open_read(url) as file:
-            while size <= expected.size and (piece := file.read(_PIECE_BYTES)):
-                digest.update(piece)
-                size += len(piece)
+        with contextlib.closing(storage.read_chunks(url)) as chunks:
+            for chunk in chunks:
+                digest.update(chunk)
+                size += len(chunk)
+                if size > expected.size:
+                    break
     except FileNotFoundError:
         raise CorruptDataError(f"{url} is missing") from None
     if size != expected.size:

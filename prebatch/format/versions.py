@@ -33,8 +33,7 @@ class Draft:
     def write(self, name: str, data: bytes) -> str:
         """Writes and lists a small file. Returns its path."""
         path = f"{self.folder}/{name}"
-        storage.write(storage.join(self.root, path), data, durable=True)
-        self.files[path] = StoredFile.of(data)
+        self.files[path] = StoredFile.written(storage.join(self.root, path), [data])
         return path
 
     def read(self, path: str) -> bytes:

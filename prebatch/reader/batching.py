@@ -9,6 +9,7 @@ from collections.abc import Generator, Iterator
 import numpy as np
 
 from prebatch import threads
+from prebatch.format.columns import as_rows
 from prebatch.format.index import Index
 from prebatch.format.order import Window
 from prebatch.format.schedule import NEVER, Schedule
@@ -49,9 +50,8 @@ def batches(
     chunks = threads.prefetched(_chunks(index, supply, decoders, windows, request), _CHUNKS_AHEAD, supply.close)
     with decoders, contextlib.closing(chunks):
         for chunk in chunks:
-            for values in zip(*chunk.values(), strict=True):
-                yield dict(zip(chunk, values, strict=False))
-            del chunk, values
+            yield from as_rows(chunk)  # A chunk's leading axis is the step, so each "row" is a batch.
+            del chunk  # Frees its buffers for the next one.
 
 
 def _chunks(

@@ -9,6 +9,7 @@ from typing import Any, cast
 import numpy as np
 
 from prebatch.errors import UsageError
+from prebatch.format.columns import as_rows
 from prebatch.reader.dataset import Dataset
 from prebatch.reader.gather import Batch
 from prebatch.reader.mixing import Mix
@@ -152,7 +153,7 @@ def _row_bytes(dataset: Dataset) -> int:
 def _rows(dataset: Dataset, indices: np.ndarray) -> Iterator[Row]:
     batch = dataset.take(indices)
     names = sorted(batch, key=lambda name: (name != "key", name != "_index"))
-    return (dict(zip(names, values, strict=True)) for values in zip(*map(batch.get, names), strict=True))
+    return as_rows({name: batch[name] for name in names})
 
 
 def _lines(row: Mapping[str, Any], classes: Sequence[str]) -> dict[str, str]:

@@ -4,7 +4,7 @@ import functools
 import itertools
 import os
 import posixpath
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Generator, Iterable
 from contextlib import AbstractContextManager
 from typing import Any, BinaryIO, TypeVar
 
@@ -15,6 +15,8 @@ from prebatch.storage.failures import Conflict as Conflict
 from prebatch.storage.local import LocalFiles
 
 T = TypeVar("T")
+
+_CHUNK_BYTES = 8 << 20
 
 
 def _backend(url: str) -> Backend:
@@ -128,6 +130,13 @@ def checked(url: str, read_and_check: Callable[[], T]) -> T:
 def open_read(url: str) -> BinaryIO:
     """A seekable, buffered stream."""
     return _backend(url).open_read(url)
+
+
+def read_chunks(url: str) -> Generator[bytes]:
+    """A whole file, a few megabytes at a time."""
+    with open_read(url) as file:
+        while chunk := file.read(_CHUNK_BYTES):
+            yield chunk
 
 
 def writing(url: str, *, durable: bool = False) -> AbstractContextManager[BinaryIO]:

@@ -4,7 +4,6 @@ import abc
 import contextlib
 import fnmatch
 import functools
-import itertools
 import os
 import posixpath
 import tempfile
@@ -12,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import BinaryIO, Generic, NamedTuple, TypeVar
 
 from prebatch import threads
+from prebatch.iterables import batched
 from prebatch.storage import patterns, session
 from prebatch.storage.accounts import A, Accounts
 from prebatch.storage.base import FileInfo
@@ -249,9 +249,7 @@ class BucketFiles(HttpFiles, abc.ABC, Generic[A]):
             retried(url, lambda: self.delete(url))
 
     def remove_all(self, urls: Iterable[str]) -> None:
-        left = iter(urls)
-        groups = iter(lambda: list(itertools.islice(left, self.bulk_size)), [])
-        for _ in threads.mapped(self._remove_group, groups, _REQUESTS_AT_ONCE):
+        for _ in threads.mapped(self._remove_group, batched(urls, self.bulk_size), _REQUESTS_AT_ONCE):
             pass
 
     def _remove_group(self, urls: list[str]) -> None:

@@ -28,7 +28,7 @@ from prebatch.table.functions import Function, WatchedBatch
 from prebatch.table.overwriting import Fresh
 from prebatch.table.ranges import RowRange, StoredSegments
 from prebatch.table.state import Derivation, RowSet
-from prebatch.writer import folder, groups, shards
+from prebatch.writer import folder, groups
 
 _BY_RANGE = "by range"  # In a group's notes: it has a shard for each of its segment's ranges.
 
@@ -225,8 +225,8 @@ class _Derive:
 
         values = overwriting.merged(reader, self.columns, self.kept[task.segment], task.rows, fresh())
         path = f"data/{self.call.identity}/derived-{uuid.uuid4().hex[:12]}.{task.number}.arrow"
-        batches = groups.in_blocks(values, task.edges - task.rows.start, self.columns)
-        file, entries = shards.write_shard(storage.join(self.rows.root, path), self.columns, batches)
+        url = storage.join(self.rows.root, path)
+        file, entries = groups.write_file(url, self.columns, values, task.edges - task.rows.start)
         receipt = {
             "path": path,
             "file": dataclasses.astuple(file),

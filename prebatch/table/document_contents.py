@@ -27,7 +27,7 @@ from prebatch.table.ranges import RowRange, StoredSegments
 from prebatch.table.sieve import Sieve
 from prebatch.table.state import RowSet
 from prebatch.table.unpacking import StagedFragments
-from prebatch.writer import groups, pointers, shards
+from prebatch.writer import groups, pointers
 from prebatch.writer.accounts import Staged
 from prebatch.writer.staging import Staging
 from prebatch.writer.write_phase import lost_rows
@@ -128,8 +128,8 @@ class _Gather:
         fresh = ((places, self._columns(whole, decode)) for places, whole in self._documents(reader, task))
         values = overwriting.merged(reader, self.spec, [], wanted.rows, fresh)
         path = f"{self.folder}/contents-{uuid.uuid4().hex[:12]}.{wanted.number}.arrow"
-        batches = groups.in_blocks(values, wanted.edges - wanted.rows.start, self.spec)
-        file, entries = shards.write_shard(storage.join(self.stored.root, path), self.spec, batches)
+        url = storage.join(self.stored.root, path)
+        file, entries = groups.write_file(url, self.spec, values, wanted.edges - wanted.rows.start)
         with self.staging.writing() as staged:
             _, length = staged.append(entries.tobytes())
         return [wanted.segment, wanted.number, path, dataclasses.astuple(file), (staged.number, length)]

@@ -7,7 +7,8 @@ import pyarrow as pa
 
 from prebatch import storage
 from prebatch.format import index
-from prebatch.format.columns import Spec, arrow_schema
+from prebatch.format.columns import Spec, arrow_schema, edges_of
+from prebatch.format.manifest import StoredFile
 from prebatch.format.splits import Group, Segment
 from prebatch.format.versions import Draft
 from prebatch.writer.shards import write_shard
@@ -19,11 +20,18 @@ def write_group(draft: Draft, name: str, segment: Segment, spec: Spec, rows: Ite
     """`rows` has every stored row of the segment, hidden ones too, in stored order and cut in any way."""
     stored_rows = index.read_entries(draft.root, draft.manifest, segment)["rows"]
     path = f"{draft.folder}/{name}.arrow"
-    batches = in_blocks(rows, np.cumsum([0, *stored_rows.tolist()]), spec)
-    return draft.group(name, spec, {path: write_shard(storage.join(draft.root, path), spec, batches)})
+    written = write_file(storage.join(draft.root, path), spec, rows, edges_of(stored_rows))
+    return draft.group(name, spec, {path: written})
 
 
-def in_blocks(rows: Iterable[pa.RecordBatch], edges: np.ndarray, spec: Spec) -> Iterator[pa.RecordBatch]:
+def write_file(
+    url: str, spec: Spec, rows: Iterable[pa.RecordBatch], edges: np.ndarray
+) -> tuple[StoredFile, np.ndarray]:
+    """One shard of a group. `edges` has the first row of each of its stored batches, from 0, and then their end."""
+    return write_shard(url, spec, _in_blocks(rows, edges, spec))
+
+
+def _in_blocks(rows: Iterable[pa.RecordBatch], edges: np.ndarray, spec: Spec) -> Iterator[pa.RecordBatch]:
     """Ends a record batch at the first edge of a stored batch at which it is full."""
     held: list[pa.RecordBatch] = []
     schema, place, size = arrow_schema(spec), 0, 0
@@ -35,7 +43,8 @@ def in_blocks(rows: Iterable[pa.RecordBatch], edges: np.ndarray, spec: Spec) -> 
             edge = int(edges[np.searchsorted(edges, place, side="right")])
             part, batch = batch[: edge - place], batch[edge - place :]
             held.append(part)
-            place, size = place + len(part), size + _bytes(part)
+            place += len(part)
+            size += _bytes(part)
             if place == edge and (size >= BLOCK_BYTES or place == edges[-1]):
                 yield pa.concat_batches(held)  # A copy, without the neighbours that a slice would write as padding.
                 held, size = [], 0

@@ -60,6 +60,13 @@ class PieceWriter(contextlib.ExitStack):
     def is_full(self) -> bool:
         return self._held_bytes >= HELD_BYTES or self.size >= PIECE_BYTES or self._entries >= PIECE_ENTRIES
 
+    def fill(self, items: Iterator[T], add: Callable[["PieceWriter", T], None]) -> None:
+        """Adds items until the piece is full or they end. The others stay in `items`, for the next piece."""
+        for item in items:
+            add(self, item)
+            if self.is_full:
+                return
+
     def add_rows(self, stream: Stream, rows: pa.RecordBatch, row_pointers: np.ndarray) -> None:
         """`row_pointers` is from `pointers.of_rows`, and is this writer's from now on."""
         if not len(rows):
@@ -76,6 +83,10 @@ class PieceWriter(contextlib.ExitStack):
             order = pointers.shuffle_order(row_pointers)
             self._waiting[stream].append((rows.take(order), row_pointers.take(order)))
             self._held_bytes += int(row_pointers["size"].sum()) + _BYTES_A_COLUMN * rows.num_columns
+
+    def add_examples(self, split: str, rows: pa.RecordBatch, seed: int) -> None:
+        """Rows whose pointers carry nothing but their place."""
+        self.add_rows(Stream(ROWS, split), rows, pointers.of_rows(rows, seed))
 
     def _place_large(self, stream: Stream, rows: pa.RecordBatch, entries: np.ndarray) -> np.ndarray:
         if self._ranges == 1:
@@ -133,7 +144,7 @@ def staged(staging: Staging, batches: Iterable[tuple[str, pa.RecordBatch]], seed
 
     def add(writer: PieceWriter, batch: tuple[str, pa.RecordBatch]) -> None:
         split, rows = batch
-        writer.add_rows(Stream(ROWS, split), rows, pointers.of_rows(rows, seed))
+        writer.add_examples(split, rows, seed)
 
     return filled(staging, batches, add)
 
@@ -145,15 +156,13 @@ def filled(staging: Staging, items: Iterable[T], add: Callable[[PieceWriter, T],
         with writer:
             return writer.finish()
 
-    remaining, finished = iter(items), list[Future[Staged]]()
+    remaining = iter(items)
+    finished: list[Future[Staged]] = []
     with threads.Workers(1) as sorter:
         for first in remaining:
             with contextlib.ExitStack() as unless_handed_on:
                 writer = unless_handed_on.enter_context(PieceWriter(staging))
-                for item in itertools.chain([first], remaining):
-                    add(writer, item)
-                    if writer.is_full:
-                        break
+                writer.fill(itertools.chain([first], remaining), add)
                 if finished:
                     finished[-1].result()
                 finished.append(sorter.submit(finish, writer))

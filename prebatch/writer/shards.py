@@ -4,15 +4,15 @@ Arrow makes every message and the footer. They are put together here, since its 
 record batch or its buffers lie, and the index needs both.
 """
 
+import dataclasses
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import xxhash
 
-from prebatch import storage
 from prebatch.format import index, pages
 from prebatch.format.columns import Spec, arrow_schema
 from prebatch.format.manifest import StoredFile
@@ -28,6 +28,8 @@ _MESSAGE_HEADER, _BATCH_BUFFERS, _FOOTER_BATCHES = 2, 2, 3
 _INT32, _UINT16 = struct.Struct("<i"), struct.Struct("<H")
 _CHUNK_BYTES = 1 << 20
 
+_Bytes = bytes | memoryview
+
 
 def write_shard(url: str, spec: Spec, batches: Iterable[pa.RecordBatch]) -> tuple[StoredFile, np.ndarray]:
     """Returns the file's description and its index entries, whose `shard` is left at 0.
@@ -35,19 +37,34 @@ def write_shard(url: str, spec: Spec, batches: Iterable[pa.RecordBatch]) -> tupl
     Batches must not be slices: Arrow would write their neighbours' bytes as padding, and shards would differ
     from one run to the next.
     """
-    schema, digest, page_table = arrow_schema(spec), xxhash.xxh3_64(), pages.PageChecksums()
-    count, wanted = _buffer_places(spec)
-    waiting: list[Any] = [_MAGIC + schema.serialize().to_pybytes()]
-    heads, buffers, size, written = [], bytearray(), len(waiting[0]), 0
-    with storage.writing(url, durable=True) as file:
+    content = _ShardContent(spec)
+    page_table = pages.PageChecksums()
 
-        def flush() -> None:
-            for data in waiting if size - written > 2 * _CHUNK_BYTES else [b"".join(waiting)]:
-                file.write(data)
-                digest.update(data)
-                page_table.update(data)
-            waiting.clear()
+    def chunks() -> Iterator[_Bytes]:
+        for chunk in _small_ones_joined(content.parts(batches)):
+            page_table.update(chunk)
+            yield chunk
 
+    file = StoredFile.written(url, chunks())
+    return dataclasses.replace(file, pages=page_table.write(url, len(content.entries))), content.entries
+
+
+class _ShardContent:
+    """Makes a shard's bytes. Once `parts` has given them all, `entries` says where the stored batches lie."""
+
+    def __init__(self, spec: Spec) -> None:
+        self._spec = spec
+        self.entries = np.zeros(0, index.entry_type(spec))
+
+    def parts(self, batches: Iterable[pa.RecordBatch]) -> Iterator[_Bytes]:
+        schema = arrow_schema(self._spec)
+        count, wanted = _buffer_places(self._spec)
+        start = _MAGIC + schema.serialize().to_pybytes()
+        yield start
+
+        offset = len(start)
+        heads = []
+        buffers = bytearray()  # The start and the length of every buffer, as each message lists them.
         for batch in batches:
             if batch.schema != schema:
                 raise ValueError(f"A stored batch has the columns {batch.schema}, not {schema}.")
@@ -57,23 +74,35 @@ def write_shard(url: str, spec: Spec, batches: Iterable[pa.RecordBatch]) -> tupl
             header = _field(message, _follow(message, _PREFIX_BYTES), _MESSAGE_HEADER)
             first = _field(message, header, _BATCH_BUFFERS) + _INT32.size
             buffers += message[first : first + 16 * count]
-            heads.append((size, xxhash.xxh3_64_intdigest(message), len(message), len(batch), metadata))
-            waiting.append(message)
-            size += len(message)
-            if size - written >= _CHUNK_BYTES:
-                flush()
-                written = size
+            heads.append((offset, xxhash.xxh3_64_intdigest(message), len(message), len(batch), metadata))
+            offset += len(message)
+            yield message
 
-        entries, blocks = np.zeros(len(heads), index.entry_type(spec)), np.zeros(len(heads), _BLOCK)
+        entries = np.zeros(len(heads), self.entries.dtype)
+        blocks = np.zeros(len(heads), _BLOCK)
         columns = np.array(heads, np.uint64).reshape(-1, 5).T
         entries["offset"], entries["checksum"], entries["length"], entries["rows"], blocks["metadata"] = columns
-        blocks["offset"], blocks["body"] = entries["offset"], entries["length"] - blocks["metadata"]
+        blocks["offset"] = entries["offset"]
+        blocks["body"] = entries["length"] - blocks["metadata"]
         starts, lengths = np.frombuffer(buffers, "<i8").reshape(len(heads), count, 2)[:, wanted].transpose(2, 0, 1)
         entries["buffers"] = np.where(lengths > 0, starts + blocks["metadata"][:, None], 0)
-        waiting.append(_END_OF_MESSAGES + _footer(schema, blocks))
-        size += len(waiting[-1])
-        flush()
-    return StoredFile(size, digest.hexdigest(), page_table.write(url, len(entries))), entries
+        self.entries = entries
+        yield _END_OF_MESSAGES + _footer(schema, blocks)
+
+
+def _small_ones_joined(parts: Iterable[_Bytes]) -> Iterator[_Bytes]:
+    """The same bytes in fewer writes. Large parts are not copied."""
+    waiting: list[_Bytes] = []
+    size = 0
+    for part in parts:
+        waiting.append(part)
+        size += len(part)
+        if size >= _CHUNK_BYTES:
+            yield from waiting if size > 2 * _CHUNK_BYTES else [b"".join(waiting)]
+            waiting.clear()
+            size = 0
+    if waiting:
+        yield b"".join(waiting)
 
 
 def _buffer_places(spec: Spec) -> tuple[int, list[int]]:

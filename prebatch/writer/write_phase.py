@@ -129,8 +129,7 @@ class Write:
         for fields in cut.side_fields:
             data = pointers.narrowed(wanted, np.dtype([(name, wanted.dtype[name]) for name in fields])).tobytes()
             path = self.path(f"{cut.name}.{fields[0]}.{span.first}.entries")
-            storage.write(storage.join(self.output, path), data, durable=True)
-            side_array[path] = StoredFile.of(data)
+            side_array[path] = StoredFile.written(storage.join(self.output, path), [data])
         with self.staging.writing(durable=bool(self.key)) as file:
             _, length = file.append(b"".join(entries))
         labels = Tally()

@@ -93,7 +93,6 @@ def _checksum(location: str) -> str:
     for path, url in folders.files_in(location).items():
         if not storage.name(path).startswith("."):
             digest.update(b"" if url == location else path.encode() + b"\0")
-            with storage.open_read(url) as file:
-                while piece := file.read(8 << 20):
-                    digest.update(piece)
+            for chunk in storage.read_chunks(url):
+                digest.update(chunk)
     return digest.hexdigest()
