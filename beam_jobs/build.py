@@ -63,7 +63,9 @@ def build(
         manifest = build("image_folder", "photos", "built", {"preprocess": "resize(64)"}).manifest
     """
     with tidy.process_restored(), storage.patient():
-        inputs, output, resolved = urls(input), storage.absolute(output), _resolve(recipe, overrides)
+        inputs = urls(input)
+        output = storage.absolute(output)
+        resolved = _resolve(recipe, overrides)
         cluster = functools.cache(
             lambda: Cluster(
                 os.fspath(runner_config),

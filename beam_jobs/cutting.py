@@ -63,7 +63,8 @@ def scan(cutter: Cutter, size: int, stretch: Stretch) -> Scan:
             return min(number * step, size)
         return min(cutter.guess(number * step, step), size)
 
-    start, stop = boundary(stretch.number), boundary(stretch.number + 1)
+    start = boundary(stretch.number)
+    stop = boundary(stretch.number + 1)
     return Scan(start, stop, cutter.count(start, stop) if start < stop < size else None)
 
 
@@ -81,7 +82,9 @@ def parts(cutter: Cutter, size: int, scans: Iterable[Scan]) -> Iterator[Part | N
             position = size
         else:
             yield Part(position, counted.end, records, counted.records, lines)
-            position, records, lines = counted.end, records + counted.records, lines + counted.lines
+            position = counted.end
+            records = records + counted.records
+            lines = lines + counted.lines
 
 
 def cut_here(source: Source, unit: Unit, count: int) -> Iterator[Unit | None]:

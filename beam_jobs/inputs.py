@@ -39,17 +39,20 @@ def find_files(
         files = find_files(input, lambda file: file.url.endswith(".wav"))
     """
     url = storage.absolute(input)
-    info, pattern = storage.stat(url), "*"
+    info = storage.stat(url)
+    pattern = "*"
     if info and not info.is_folder:
         return [info]
     if info:
         files = storage.walk(url)
     elif _braces(url):
-        files, in_shards = _expanded(url, may_be_absent), False
+        files = _expanded(url, may_be_absent)
+        in_shards = False
     elif spec := _SHARD_SPEC.fullmatch(storage.name(url)):
         files = _shards(storage.parent(url), spec, may_be_absent)
     elif _WILDCARD.search(url):
-        files, pattern = storage.glob(url), storage.name(url)
+        files = storage.glob(url)
+        pattern = storage.name(url)
     elif may_be_absent:
         return []
     else:
@@ -135,7 +138,8 @@ def _braces(url: str) -> re.Match[str] | None:
 def _names(url: str) -> list[str]:
     """What a shell makes of `{08..10}` and `{a,b}`."""
     parts: list[Sequence[object]] = []
-    formats, end = [], 0
+    formats = []
+    end = 0
     start = match.start() if (match := _braces(url)) else len(url)
     for match in _BRACES.finditer(url, start):
         if match["choices"]:
@@ -155,7 +159,8 @@ def _names(url: str) -> list[str]:
 
 def _expanded(url: str, may_be_absent: bool) -> list[FileInfo]:
     """Every name must exist. Where a store can list, one listing spares a request for each."""
-    names, files = _names(url), set()
+    names = _names(url)
+    files = set()
     folders = {storage.parent(name) for name in names}
     can_list = len(folders) == 1 and not url.startswith(("http://", "https://")) and not _WILDCARD.search(url)
     listed = {file.url: file for file in storage.walk(folders.pop(), depth=1)} if can_list else {}

@@ -114,7 +114,8 @@ class _Stage(beam.DoFn):
     """Rows go to files, and Beam gets only their descriptions. A failed bundle's files are thus never looked at."""
 
     def __init__(self, target: Target, split: str) -> None:
-        self._target, self._split = target, split
+        self._target = target
+        self._split = split
         self._writer: PieceWriter | None = None
 
     def start_bundle(self) -> None:
@@ -227,8 +228,11 @@ class ReadFromPrebatch(beam.PTransform):
 
 class _Read(beam.DoFn):
     def __init__(self, root: str, version: int, fingerprint: str, split: str, columns: list[str]) -> None:
-        self._root, self._version, self._fingerprint = root, version, fingerprint
-        self._split, self._columns = split, columns
+        self._root = root
+        self._version = version
+        self._fingerprint = fingerprint
+        self._split = split
+        self._columns = columns
 
     def setup(self) -> None:
         with storage.patient():

@@ -26,7 +26,8 @@ from transforms import quiet_import
 
 def steps(job: Job, tasks: list[InputTask]) -> list[Step]:
     """Their first state is `tasks`."""
-    recipe, listed = job.recipe, list[Step]()
+    recipe = job.recipe
+    listed: list[Step] = []
     if any(task.stretch for task in tasks):
         listed.append(scan.ScanFiles(job))
     if recipe.decontaminate:
@@ -49,7 +50,9 @@ def steps(job: Job, tasks: list[InputTask]) -> list[Step]:
 
 def _selecting(job: Job, read_bytes: int) -> list[Step]:
     """From staged and merged rows to the parts that will be stored, in order."""
-    recipe, staging, phases = job.recipe, job.staging, list[Step]()
+    recipe = job.recipe
+    staging = job.staging
+    phases: list[Step] = []
     rules: Rules = joining.Labelling(recipe, len(job.classes or ()))
     if side_keys.has_any(recipe):
         phases.append(side_keys.StageSideKeys(job))

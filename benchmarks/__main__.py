@@ -100,7 +100,8 @@ def _machine() -> dict[str, str]:
 
 def _earlier(output: pathlib.Path) -> dict[str, Any]:
     """What earlier runs saved, if they ran on a machine like this one."""
-    path, machine = output / "results.json", _machine()
+    path = output / "results.json"
+    machine = _machine()
     saved = json.loads(path.read_text()) if path.exists() else {}
     return saved if saved.get("machine") == machine else {"machine": machine}
 

@@ -90,7 +90,8 @@ def text_rows(count: int, folder: pathlib.Path) -> list[Row]:
     table = pyarrow.csv.read_csv(
         folder / "comments.csv", parse_options=pyarrow.csv.ParseOptions(newlines_in_values=True)
     )
-    features, texts = TextFeatures(projection=True, distortion_probability=0.25), table["comment_text"].combine_chunks()
+    features = TextFeatures(projection=True, distortion_probability=0.25)
+    texts = table["comment_text"].combine_chunks()
     columns = {"text": texts.to_pylist(), "label": np.zeros((count, 7), np.float32), **features.columns(texts)}
     rows = (dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True))
     prebatch.write(rows, str(folder / "comments"))

@@ -60,7 +60,8 @@ ORDERS: dict[str, Order] = {
 
 def forward(params: dict, pixels: jax.Array, statistics: list | None = None) -> tuple[jax.Array, list]:
     """Normalises by the batch's own mean and variance, unless given running ones."""
-    x, seen = pixels / 255, []
+    x = pixels / 255
+    seen = []
     for layer, (weights, scale, shift) in enumerate(params["hidden"]):
         x = x @ weights
         mean, variance = statistics[layer] if statistics else (x.mean(0), x.var(0))
@@ -88,7 +89,8 @@ def train_and_score(params: dict, rows: jax.Array, train: dict, test: dict) -> t
         return loss_of(logits, train["label"][at]), seen
 
     def step(state: tuple, inputs: tuple) -> tuple[tuple, None]:
-        (params, velocity, statistics), (at, rate) = state, inputs
+        params, velocity, statistics = state
+        at, rate = inputs
         gradients, seen = jax.grad(objective, has_aux=True)(params, at)
         velocity = jax.tree.map(lambda old, new: MOMENTUM * old + new, velocity, gradients)
         params = jax.tree.map(lambda value, change: value - rate * change, params, velocity)

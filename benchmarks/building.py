@@ -19,7 +19,8 @@ BUILDERS = {
 
 
 def compare(run: Run, sizes: list[int], peers: list[Library], rounds: int) -> dict[str, dict[str, Any]]:
-    jpegs, tars = photos.load(run.photos), {size: run.scratch / f"build-{size}" / "train.tar" for size in sizes}
+    jpegs = photos.load(run.photos)
+    tars = {size: run.scratch / f"build-{size}" / "train.tar" for size in sizes}
     for size, tar in tars.items():
         photos.write_train_tar(tar, jpegs, size)
     builders = {POOL: None, "prebatch": None} | {library.name: library for library in peers}

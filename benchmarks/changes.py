@@ -52,19 +52,23 @@ def _cpu_a_row(root: pathlib.Path, versions: list[int]) -> list[float]:
 
 
 def measure(folder: pathlib.Path, jpegs: list[bytes], count: int) -> list[tuple[str, str, str]]:
-    root, rng, more = folder / "built", np.random.default_rng(0), max(count // 100, 1)
+    root = folder / "built"
+    rng = np.random.default_rng(0)
+    more = max(count // 100, 1)
     photos.write_train_tar(folder / "raw" / "train.tar", jpegs, count)
     building = ["build", "imagenet", "--input", folder / "raw", "--output", root, "--set", "expected={}"]
     build_seconds = run_watched([*PREBATCH, *building]).wall
     os.sync()  # Or the first change would wait for the build's writes.
     ds = prebatch.open(root)
-    size, classes = ds.manifest.total_bytes, ds.classes or []
+    size = ds.manifest.total_bytes
+    classes = ds.classes or []
     new = [f"{classes[0]}_{count + number}.JPEG" for number in range(more)]
     (folder / "more" / "train" / classes[0]).mkdir(parents=True)
     for name, data in zip(new, itertools.cycle(jpegs)):
         (folder / "more" / "train" / classes[0] / name).write_bytes(data)
     keys = [*ds.to_arrow(["key"]).read_all()["key"].to_pylist(), *new]
-    guesses, confidence = rng.integers(len(classes), size=len(keys)), rng.random(len(keys))
+    guesses = rng.integers(len(classes), size=len(keys))
+    confidence = rng.random(len(keys))
     table = _table(folder / "predictions.csv", "key,label,confidence", keys, guesses, confidence)
 
     lines = [("`build`", f"{build_seconds:.1f} s, {size / 1e6:,.0f} MB", "")]

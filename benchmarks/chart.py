@@ -18,7 +18,8 @@ def svg(results: dict[str, Any]) -> str:
     first = next(iter(training.values()))
     names = sorted(first, key=lambda name: statistics.median(figures(first[name], "cpu_us") or [1e99]))
     rounds = max(len(figures(reader, "cpu_us")) for reader in first.values())
-    width, height = _NAMES + _PANEL * len(PIXELS) + 20, _TOP + _LINE * len(names) + 34
+    width = _NAMES + _PANEL * len(PIXELS) + 20
+    height = _TOP + _LINE * len(names) + 34
     marks = [
         tag("rect", width=width, height=height, rx=8, fill="#fff"),
         tag("text", "CPU time to read, crop, resize and flip one photo", x=20, y=32, font_size=18, font_weight="bold"),
@@ -51,9 +52,11 @@ def _bar(readers: dict[str, Any], name: str, left: int, top: int) -> Html:
         why = readers[name]["error"].partition(" (")[0]
         return tag("text", why, x=left, y=top + 13, fill=_SOFT, font_style="italic")
     scale = _BAR / max(value for reader in readers.values() for value in figures(reader, "cpu_us"))
-    middle, against = statistics.median(values), ratios(values, figures(readers["prebatch"], "cpu_us"))
+    middle = statistics.median(values)
+    against = ratios(values, figures(readers["prebatch"], "cpu_us"))
     times = f"{number(statistics.median(against))}\N{MULTIPLICATION SIGN}" if against and name != "prebatch" else ""
-    low, high = left + min(values) * scale, left + max(values) * scale
+    low = left + min(values) * scale
+    high = left + max(values) * scale
     return tag(
         "g",
         tag("rect", x=left, y=top, width=f"{max(middle * scale, 1):.1f}", height=18, fill=_COLOURS.get(name, _PEER)),

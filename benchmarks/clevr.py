@@ -93,7 +93,8 @@ def main() -> None:
     parser.add_argument("--records", type=int, default=3000, help="in the smaller build; 0 skips both builds")
     records = parser.parse_args().records
     with tempfile.TemporaryDirectory() as folder:
-        path, rng = pathlib.Path(folder, "scenes.tfrecords"), np.random.default_rng(0)
+        path = pathlib.Path(folder, "scenes.tfrecords")
+        rng = np.random.default_rng(0)
         write_tfrecord(str(path), (scene(rng) for _ in range(SCENES)), "gzip")
         print(f"A record deflates to {path.stat().st_size / SCENES / 1000:.0f} KB.\n")
         compare_cpu(path)

@@ -49,7 +49,8 @@ def report(name: str, values: list[Any], codec: Any, count: int) -> None:
         ds = written(pathlib.Path(folder, "ours"), values, codec, count)
         shards = list(pathlib.Path(folder).rglob("*.arrow"))
         jobs: list[Callable[[], object]] = [reader(ds)]
-        kind, quality = ds.spec["image"].codec, ""
+        kind = ds.spec["image"].codec
+        quality = ""
         if kind in ("jpeg", "original"):
             frames = [frame for shard in shards for frame in pa.ipc.open_file(shard).read_all()["image"].to_pylist()]
             frames = [frame for frame in frames if frame[:2] == b"\xff\xd8"]
@@ -61,7 +62,8 @@ def report(name: str, values: list[Any], codec: Any, count: int) -> None:
             quality = psnr(ds, values)
         ours, *other = np.median([[cpu_seconds(job) for job in jobs] for _ in range(ROUNDS + 1)][1:], axis=0)
         against = f"{ours / other[0]:.2f} x {'`jpeg`' if kind == 'blocks' else 'a bare decode'}" if other else ""
-        size, target = sum(shard.stat().st_size for shard in shards) / count, TARGETS.get(describe(codec), "")
+        size = sum(shard.stat().st_size for shard in shards) / count
+        target = TARGETS.get(describe(codec), "")
         cells = (name, describe(codec), f"{size:,.0f}", quality, f"{ours / count * 1e6:.1f}", against, target)
         print(f"| {' | '.join(cells)} |")
 
@@ -96,7 +98,8 @@ def describe(codec: Any) -> str:
 
 def masks(count: int) -> list[np.ndarray]:
     """Ten discs on a background, as in a synthetic scene."""
-    rng, found = np.random.default_rng(0), [np.zeros((128, 192), np.int16) for _ in range(count)]
+    rng = np.random.default_rng(0)
+    found = [np.zeros((128, 192), np.int16) for _ in range(count)]
     for mask, label in itertools.product(found, range(1, 11)):
         cv2.circle(mask, (int(rng.integers(192)), int(rng.integers(128))), int(rng.integers(5, 25)), label, -1)
     return found

@@ -42,7 +42,9 @@ def share_of_bare_rate(folder: pathlib.Path, count: int) -> float:
     """By the clock, with loading and publishing. The bare model is given one batch again and again."""
     images = np.random.default_rng(0).integers(0, 256, (_BATCH, _SIDE, _SIDE, 3), np.uint8)
     prebatch.write(({"image": images[n % _BATCH]} for n in range(count)), folder / "photos", show_progress=False)
-    model, bare, derived = patch_model(), [], []
+    model = patch_model()
+    bare = []
+    derived = []
     for _ in range(2):
         started = time.perf_counter()
         for _ in range(count // _BATCH):
@@ -56,8 +58,10 @@ def share_of_bare_rate(folder: pathlib.Path, count: int) -> float:
 
 def memory_of_changes(folder: pathlib.Path, count: int) -> Iterator[tuple[str, float, int]]:
     """Each command's seconds and peak bytes, on rows without keys."""
-    root, numbers = folder / "rows", np.arange(count)
-    labels, keys = (numbers % 10).astype(np.int32), pa.array(numbers).cast(pa.string())
+    root = folder / "rows"
+    numbers = np.arange(count)
+    labels = (numbers % 10).astype(np.int32)
+    keys = pa.array(numbers).cast(pa.string())
     prebatch.write(pa.table({"x": numbers, "label": labels}), root, show_progress=False)
     pq.write_table(pa.table({"key": keys, "label": labels, "confidence": numbers % 97 / 97}), folder / "said.parquet")
     pq.write_table(pa.table({"key": keys, "weight": numbers / count}), folder / "weights.parquet")

@@ -36,7 +36,8 @@ class _FileBytes(encoders.Original):
 
 
 def annotated(jpegs: Sequence[bytes]) -> list[dict[str, Any]]:
-    rng, rows = np.random.default_rng(0), []
+    rng = np.random.default_rng(0)
+    rows = []
     for jpeg in jpegs:
         image = Image.open(io.BytesIO(jpeg))
         if image.format == "JPEG" and image.mode == "RGB":
@@ -59,7 +60,8 @@ def peer_batches(rows: Sequence[dict[str, Any]], size: int, backend: str, to_flo
     steps += [v2.ScaleJitter((size, size), antialias=True), v2.RandomCrop(size, pad_if_needed=True)]
     steps += [v2.RandomHorizontalFlip(), v2.ToImage()]
     steps += [v2.ToDtype(torch.float32, scale=True)] if to_float else []
-    transform, endless = v2.Compose([*steps, v2.SanitizeBoundingBoxes(), v2.ToPureTensor()]), itertools.cycle(rows)
+    transform = v2.Compose([*steps, v2.SanitizeBoundingBoxes(), v2.ToPureTensor()])
+    endless = itertools.cycle(rows)
 
     def example(row: dict[str, Any]) -> Any:
         image = Image.open(io.BytesIO(row["image"])).convert("RGB")

@@ -20,7 +20,8 @@ def main() -> None:
     model = timm.create_model(options.model, pretrained=True).eval()
     theirs = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
     agreed = 0
-    ds, spec = prebatch.open(options.dataset), ops.for_model(model.pretrained_cfg)
+    ds = prebatch.open(options.dataset)
+    spec = ops.for_model(model.pretrained_cfg)
     with torch.inference_mode():
         for batch in prebatch.torch.eval(ds, 20, ops=spec, columns=["key", "image"], channels_first=True):
             count = int(batch["_mask"].sum())

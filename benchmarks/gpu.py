@@ -35,7 +35,8 @@ class Files(torch.utils.data.Dataset):
     """The usual way, but that its JPEGs are in memory."""
 
     def __init__(self, files: list[bytes]) -> None:
-        self._files, self._transform = files, references.timm_deit()
+        self._files = files
+        self._transform = references.timm_deit()
 
     def __len__(self) -> int:
         return 1 << 24
@@ -47,7 +48,9 @@ class Files(torch.utils.data.Dataset):
 
 class Bench:
     def __init__(self, options: argparse.Namespace, ds: prebatch.Dataset) -> None:
-        self.options, self.ds, self.device = options, ds, torch.device(options.device)
+        self.options = options
+        self.ds = ds
+        self.device = torch.device(options.device)
 
     def loader(self, preset: str) -> Any:
         settings = {"ops": ops.preset(preset), "dtype": torch.bfloat16, "channels_first": True}
@@ -57,7 +60,8 @@ class Bench:
         """After as many steps again, which warm the caches and use up what was made ahead."""
         stream = iter(batches)
         for _ in range(2):
-            wall, cpu = time.perf_counter(), time.process_time()
+            wall = time.perf_counter()
+            cpu = time.process_time()
             for batch in itertools.islice(stream, self.options.steps):
                 use(batch)
                 self._keep_pace()
@@ -81,7 +85,8 @@ class Bench:
         return (time.process_time() - started) / len(source)
 
     def data_loader(self, files: list[bytes]) -> Iterator[Any]:
-        options, mixup = self.options, references.timm_mixup()
+        options = self.options
+        mixup = references.timm_mixup()
         pins = self.device.type == "cuda"
         for batch in torch.utils.data.DataLoader(
             Files(files), options.batch, num_workers=options.workers, pin_memory=pins
@@ -103,7 +108,8 @@ class Bench:
 
 
 def rows_of(bench: Bench, files: list[bytes]) -> Iterator[tuple[str, str, str]]:
-    copy, costs = bench.memory_copy(), {}
+    copy = bench.memory_copy()
+    costs = {}
     for preset in PRESETS:
         with bench.loader(preset) as loader:
             costs[preset] = bench.cost(loader)
@@ -119,7 +125,8 @@ def rows_of(bench: Bench, files: list[bytes]) -> Iterator[tuple[str, str, str]]:
     for name in bench.options.models:
         step = bench.training_step(name)
         with bench.loader("deit") as loader:
-            fed, resident = bench.cost(loader, step), next(loader)
+            fed = bench.cost(loader, step)
+            resident = next(loader)
         alone = bench.cost(itertools.repeat(resident), step)
         yield f"Training `{name}`, x a batch that stays on the device", f"{fed.wall / alone.wall:.3f}", "at most 1.03"
 

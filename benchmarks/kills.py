@@ -36,9 +36,12 @@ def main() -> None:
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
-    draws, kills, builds = random.Random(arguments.seed), 0, 0
+    draws = random.Random(arguments.seed)
+    kills = 0
+    builds = 0
     with tempfile.TemporaryDirectory() as scratch:
-        output, raw = pathlib.Path(scratch, "built"), write_records(pathlib.Path(scratch, "raw"), 40_000, 40, 200)
+        output = pathlib.Path(scratch, "built")
+        raw = write_records(pathlib.Path(scratch, "raw"), 40_000, 40, 200)
         keys = ["record_bytes=200", "compression=none", "shard_bytes=500000", "holdout=0.1"]
         command = [*PREBATCH, "build", "fixed_length", "--input", str(raw), *(f"--set={key}" for key in keys)]
         process, began = start(command, output)

@@ -29,7 +29,8 @@ def written(folder: pathlib.Path, shape: tuple[int, ...], size: int) -> prebatch
 
 def compared(first: Iterable[Any], second: Iterable[Any], rows: int, rounds: int) -> tuple[float, float]:
     """The first loop's microseconds a row, and the second's as a multiple: medians of alternating rounds."""
-    loops, steps = [iter(first), iter(second)], -(-rows // BATCH)
+    loops = [iter(first), iter(second)]
+    steps = -(-rows // BATCH)
     timed: list[Sequence[float]] = []
     for _ in range(rounds + 1):  # The first pays for the checksums.
         timed.append([_cpu_seconds(loop, steps) for loop in loops])

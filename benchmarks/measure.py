@@ -36,10 +36,12 @@ def own_bytes(process: psutil.Process) -> int:
 
 def run_watched(command: Sequence[str | os.PathLike[str]]) -> Usage:
     """Runs a command, and samples the memory of all its processes together 20 times a second."""
-    peak, started = 0, time.perf_counter()
+    peak = 0
+    started = time.perf_counter()
     with tempfile.TemporaryFile("w+") as output:
         child = subprocess.Popen(command, stdout=output, stderr=subprocess.STDOUT)
-        family, samples = [psutil.Process(child.pid)], 0
+        family = [psutil.Process(child.pid)]
+        samples = 0
         while not (ended := os.wait4(child.pid, os.WNOHANG))[0]:
             try:
                 if samples % 10 == 0:  # Finding children scans every process.
@@ -49,7 +51,8 @@ def run_watched(command: Sequence[str | os.PathLike[str]]) -> Usage:
                 family = family[:1]
             samples += 1
             time.sleep(0.05)
-        wall, child.returncode = time.perf_counter() - started, os.waitstatus_to_exitcode(ended[1])
+        wall = time.perf_counter() - started
+        child.returncode = os.waitstatus_to_exitcode(ended[1])
         output.seek(0)
         text = output.read()
     if child.returncode:

@@ -72,7 +72,8 @@ def report(results: dict[str, list[Usage]], count: int) -> None:
     ):
         figures = {name: statistics.median(getattr(run, field) for run in runs) for name, runs in results.items()}
         for name, figure in figures.items():
-            ratio, target = f", {figure / figures[_BASELINE]:.2f} x", f"at most {TARGET} x"
+            ratio = f", {figure / figures[_BASELINE]:.2f} x"
+            target = f"at most {TARGET} x"
             if name == _BASELINE:
                 ratio = target = ""
             print(f"| {count:,} photos from {name}: {what} | {figure / scale:.1f} {unit}{ratio} | {target} |")

@@ -26,7 +26,8 @@ def write_train_tar(path: pathlib.Path, photos: list[bytes], count: int, per_cla
     endless = itertools.cycle(photos)
     with tarfile.open(path, "w") as outer:
         for first in range(0, count, per_class):
-            wnid, packed = f"n{first // per_class:08d}", io.BytesIO()
+            wnid = f"n{first // per_class:08d}"
+            packed = io.BytesIO()
             with tarfile.open(fileobj=packed, mode="w", format=tarfile.USTAR_FORMAT) as inner:
                 for number in range(min(per_class, count - first)):
                     _add(inner, f"{wnid}_{number}.JPEG", next(endless))

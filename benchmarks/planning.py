@@ -28,7 +28,8 @@ class SimulatedStore:
     """One folder of files that all repeat one record. It counts the bytes that a real store would send."""
 
     def __init__(self, record: bytes, files: int) -> None:
-        self._record, self._files = record, files
+        self._record = record
+        self._files = files
         self._size = TOTAL_BYTES // files // len(record) * len(record)
         self.bytes_read = 0
 
@@ -58,7 +59,8 @@ def plan(files: int) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         sample = pathlib.Path(scratch, "sample")
         writers.write_tfrecord(str(sample), [writers.encode_example({"text": "x" * 100_000, "label": [1]})], "none")
-        store, started = SimulatedStore(sample.read_bytes(), files), time.process_time()
+        store = SimulatedStore(sample.read_bytes(), files)
+        started = time.process_time()
         with mock.patch.object(storage, "_store", lambda scheme: store):
             planned = planning.plan(*registry.resolve(yaml_files.read("tfrecord")), [ROOT], f"{scratch}/built")
             tasks = planning.write_plan(planned)

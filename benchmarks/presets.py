@@ -25,7 +25,8 @@ _SETTLE_SECONDS = 0.05  # For a reader to finish working ahead, which would be c
 
 def peer_batches(images: Sequence[Any], transform: Transform, mixes: bool) -> Iterator[Any]:
     """From photos that are decoded already, in this thread, with no DataLoader to pay for."""
-    endless, mixup = itertools.cycle(images), references.timm_mixup()
+    endless = itertools.cycle(images)
+    mixup = references.timm_mixup()
     while True:
         batch = default_collate([transform(image) for image in itertools.islice(endless, PEER_BATCH)])
         yield mixup(batch, torch.arange(PEER_BATCH)) if mixes else batch
@@ -47,7 +48,8 @@ def main() -> None:
     options = parser.parse_args()
     torch.set_num_threads(1)
     decoded = references.stored_photos(photos.load(options.photos, 200))
-    arrays, tensors = list(map(np.asarray, decoded)), list(map(pil_to_tensor, decoded))
+    arrays = list(map(np.asarray, decoded))
+    tensors = list(map(pil_to_tensor, decoded))
     six = "at least 6"
     peers = {
         "deit": [

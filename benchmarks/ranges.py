@@ -33,7 +33,8 @@ def report(port: int, rounds: int) -> None:
     print("| Range | `read_into`, µs | x `http.client` | Target |\n|---|---|---|---|")
     with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection, Session(Policy()).applied():
         for name, size in SIZES.items():
-            buffer, count = memoryview(bytearray(size)), ROUND_BYTES // size
+            buffer = memoryview(bytearray(size))
+            count = ROUND_BYTES // size
             ours = functools.partial(storage.read_into, f"http://127.0.0.1:{port}/file", 0, buffer)
             pairs = [
                 (cost(ours, count), cost(functools.partial(bare, connection, buffer), count)) for _ in range(rounds)

@@ -57,7 +57,8 @@ def per_row(epoch: Callable[[], object], rows: int) -> float:
     """CPU seconds, over whole epochs."""
     seconds, count = 0.0, 0
     while seconds < _SECONDS:
-        seconds, count = seconds + cpu_seconds(epoch), count + rows
+        seconds = seconds + cpu_seconds(epoch)
+        count = count + rows
     return seconds / count
 
 
@@ -76,8 +77,10 @@ def change(root: str) -> None:
     random = np.random.default_rng(0)
     for number in range(10):
         manifest = manifests.read(root)
-        split, draft = manifest.splits["train"], Files(root, manifest, f"data/change-{number}")
-        (segment,), spec = split.all_segments(), {"label": split.columns["label"], "guess": Column("float32")}
+        split = manifest.splits["train"]
+        draft = Files(root, manifest, f"data/change-{number}")
+        (segment,) = split.all_segments()
+        spec = {"label": split.columns["label"], "guess": Column("float32")}
         values = [each.to_arrow(np.full((segment.stored, *each.shape), number)) for each in spec.values()]
         group = write_group(draft, "labels", segment, spec, [pa.record_batch(values, arrow_schema(spec))])
         segment = dataclasses.replace(segment, groups=[*segment.groups, group])
@@ -87,7 +90,8 @@ def change(root: str) -> None:
 
 def measure(rows: np.ndarray, rounds: int, with_changes: bool) -> dict[str, list[float]]:
     """Seconds for each row in each round. Rounds alternate, so that noise falls on all alike."""
-    results, copy = collections.defaultdict(list), MemoryCopy(np.ascontiguousarray(rows))
+    results = collections.defaultdict(list)
+    copy = MemoryCopy(np.ascontiguousarray(rows))
     with tempfile.TemporaryDirectory() as scratch:
         plain = kinds.store(f"{scratch}/plain", rows)
         if with_changes:

@@ -90,7 +90,8 @@ class _Contest:
             return {"rounds": [*result.get("rounds", []), cold | warm]}
 
         self._each("checking and tuning", functools.partial(_tune, "check"))
-        memory_copy, copies = MemoryCopy(values), []
+        memory_copy = MemoryCopy(values)
+        copies = []
         for number in range(rounds):
             copies.append(_copy_round(memory_copy, len(values)))
             self._each(f"round {number + 1} of {rounds}", again)
@@ -127,7 +128,9 @@ def _tune(trial: str, ask: Ask, result: dict[str, Any]) -> dict[str, Any]:
 
 def _copy_round(memory_copy: MemoryCopy, count: int) -> dict[str, float]:
     memory_copy()
-    cpu, started, copied = time.process_time(), time.perf_counter(), 0
+    cpu = time.process_time()
+    started = time.perf_counter()
+    copied = 0
     while (seconds := time.perf_counter() - started) < trials.STEADY_SECONDS:
         memory_copy()
         copied += count

@@ -57,7 +57,8 @@ def noise(count: int, row_bytes: int) -> np.ndarray:
 
 def store(folder: str | os.PathLike[str], rows: np.ndarray, stored_batch: int | None = None) -> str:
     """Writes the rows with a key, in the order given, as the split `train`."""
-    root, names = os.fspath(folder), rows.dtype.names or ()
+    root = os.fspath(folder)
+    names = rows.dtype.names or ()
     stored_batch = stored_batch or (32 if rows.itemsize >= 4096 else 128)  # As a build, but at most a batch.
     spec = {"key": Column(STRING)} | {
         name: Column(rows.dtype[name].base.name, rows.dtype[name].shape) for name in names
@@ -68,17 +69,20 @@ def store(folder: str | os.PathLike[str], rows: np.ndarray, stored_batch: int | 
         keys = pa.array([f"{number:08d}" for number in range(start, start + len(own))])
         return pa.record_batch([keys, *(spec[name].to_arrow(own[name]) for name in names)], arrow_schema(spec))
 
-    starts, per_shard = range(0, len(rows), stored_batch), max(_SHARD_BYTES // (stored_batch * rows.itemsize), 1)
+    starts = range(0, len(rows), stored_batch)
+    per_shard = max(_SHARD_BYTES // (stored_batch * rows.itemsize), 1)
     paths = {
         f"data/rows/train-{first}.arrow": starts[first : first + per_shard]
         for first in range(0, len(starts), per_shard)
     }
-    files, tables = {}, []
+    files = {}
+    tables = []
     for number, (path, own) in enumerate(paths.items()):
         files[path], entries = write_shard(f"{root}/{path}", spec, map(batch, own))
         entries["shard"] = number
         tables.append(entries.tobytes())
-    index, data = "data/rows/train.index", b"".join(tables)
+    index = "data/rows/train.index"
+    data = b"".join(tables)
     storage.write(f"{root}/{index}", data)
     files[index] = manifests.StoredFile.of(data)
     split = Split(len(rows), len(rows), {}, 0, spec, stored_batch, list(paths), index)

@@ -49,7 +49,8 @@ def by_rows(scratch: pathlib.Path, unit: int) -> Iterator[Row]:
 
 def by_files(scratch: pathlib.Path, unit: int) -> Iterator[Row]:
     usages = [_local(scratch, 4 * unit, files) for files in (100, 1000, 10_000)]
-    seconds, peak = ", ".join(f"{usage.cpu:.1f}" for usage in usages), max(usage.peak_bytes for usage in usages)
+    seconds = ", ".join(f"{usage.cpu:.1f}" for usage in usages)
+    peak = max(usage.peak_bytes for usage in usages)
     figure = f"{seconds} s; {usages[2].cpu / usages[0].cpu:.2f} x, at {peak / 1e6:.0f} MB"
     yield f"CPU for {4 * unit:,} such rows in 100, 1,000 and 10,000 files", figure, "at most 1.5 x"
 
@@ -71,7 +72,8 @@ def on_s3(scratch: pathlib.Path, unit: int) -> Iterator[Row]:
 
 def publishing(scratch: pathlib.Path, unit: int) -> Iterator[Row]:
     """Stored batches of one row make as many index entries as a far larger dataset has."""
-    real, peaks = Target.described, []
+    real = Target.described
+    peaks = []
 
     def described(*arguments: object) -> object:
         tracemalloc.start()
@@ -93,7 +95,9 @@ def publishing(scratch: pathlib.Path, unit: int) -> Iterator[Row]:
 
 def imagenet_sized(scratch: pathlib.Path, unit: int) -> Iterator[Row]:
     """As many images as ImageNet has, in its layout. The images are tiny."""
-    count, jpeg, tar = unit * 1_281_167 // 1_000_000, io.BytesIO(), scratch / "ILSVRC2012_img_train.tar"
+    count = unit * 1_281_167 // 1_000_000
+    jpeg = io.BytesIO()
+    tar = scratch / "ILSVRC2012_img_train.tar"
     Image.effect_noise((16, 16), 40).convert("RGB").save(jpeg, "JPEG")
     photos.write_train_tar(tar, [jpeg.getvalue()], count, per_class=-(-count // 1000))
     words = ["--input", tar, "--output", scratch / "imagenet", "--set", "preprocess=resize(16, method=area)"]

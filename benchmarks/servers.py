@@ -42,7 +42,8 @@ class Cut:
     """
 
     def __init__(self, number: int, is_applied: bool, action: Callable[[], object] = lambda: None) -> None:
-        self.is_applied, self.action = is_applied, action
+        self.is_applied = is_applied
+        self.action = action
         self.request: Request | None = None  # The one that was cut.
         self._countdown = itertools.count(number, -1)
 
@@ -108,7 +109,8 @@ def file_server(folder: str | os.PathLike[str], delay: float = 0.0) -> Server:
                 return self.start(404, 0)
             found = path.stat()
             first, last = self.headers["Range"].removeprefix("bytes=").split("-")
-            start, stop = int(first), min(int(last) + 1 if last else found.st_size, found.st_size)
+            start = int(first)
+            stop = min(int(last) + 1 if last else found.st_size, found.st_size)
             if start >= found.st_size:
                 return self.start(416, 0)
             span = f"bytes {start}-{stop - 1}/{found.st_size}"
@@ -174,7 +176,8 @@ class Forward(Handler):
     server: Proxy
 
     def forward(self) -> None:
-        proxy, path = self.server, urllib.parse.unquote(self.path)
+        proxy = self.server
+        path = urllib.parse.unquote(self.path)
         stalls_end, requests = proxy.stalls_end, proxy.requests
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         if len(body) < int(self.headers.get("Content-Length", 0)):  # The client died while it was sending.

@@ -76,7 +76,8 @@ def _gcs_server() -> Server:
     from gcp_storage_emulator.storage import Storage
 
     logging.getLogger("gcp_storage_emulator").setLevel(logging.CRITICAL)
-    contents, lock = Storage(use_memory_fs=True), threading.Lock()
+    contents = Storage(use_memory_fs=True)
+    lock = threading.Lock()
     buckets.create_bucket(BUCKET, contents)
 
     class OneAtATime(server.RequestHandler):
@@ -107,7 +108,8 @@ def _s3_server() -> Any:
     from werkzeug.serving import make_server
 
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
-    application, lock = DomainDispatcherApplication(create_backend_app), threading.Lock()
+    application = DomainDispatcherApplication(create_backend_app)
+    lock = threading.Lock()
 
     def one_at_a_time(environ: Any, start_response: Any) -> Any:
         """moto tests a write's condition and writes in two steps."""

@@ -42,9 +42,11 @@ def measure(url: str, epochs: int) -> tuple[float, float, float]:
     steps = len(ds) // BATCH
     with ds.train(BATCH) as loop:
         drain(batches := iter(loop), steps)
-        started, before = time.perf_counter(), loop.stats()["bytes_fetched"]
+        started = time.perf_counter()
+        before = loop.stats()["bytes_fetched"]
         cpu = cpu_seconds(lambda: drain(batches, epochs * steps))
-        wall, fetched = time.perf_counter() - started, loop.stats()["bytes_fetched"] - before
+        wall = time.perf_counter() - started
+        fetched = loop.stats()["bytes_fetched"] - before
     count = epochs * steps * BATCH
     return wall / count, cpu / count, fetched / count
 

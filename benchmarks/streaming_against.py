@@ -40,7 +40,8 @@ with ds.train(batch) as loop:
 
 
 def start(checkout: pathlib.Path, program: str, *arguments: object) -> subprocess.Popen[str]:
-    command, environment = [sys.executable, "-c", program, *map(str, arguments)], {"PYTHONPATH": str(checkout)}
+    command = [sys.executable, "-c", program, *map(str, arguments)]
+    environment = {"PYTHONPATH": str(checkout)}
     pipe = subprocess.PIPE
     return subprocess.Popen(command, stdin=pipe, stdout=pipe, cwd=checkout, env=os.environ | environment, text=True)
 
@@ -63,7 +64,8 @@ def main() -> None:
     parser.add_argument("--megabytes", type=int, default=1200)
     parser.add_argument("--rounds", type=int, default=21)
     options = parser.parse_args()
-    checkouts, rounds = (HERE, options.checkout.resolve()), range(options.rounds + 1)
+    checkouts = (HERE, options.checkout.resolve())
+    rounds = range(options.rounds + 1)
 
     print("| Work | CPU, x the other checkout's (least to most) | Target |\n|---|---|---|")
     report("`import prebatch`", [[float(start(one, IMPORT).communicate()[0]) for one in checkouts] for _ in rounds], 1)

@@ -108,7 +108,8 @@ def _printed(result: dict[str, str]) -> list[str]:
 
 def _loop(readers: Results) -> str:
     def row(reader: dict[str, Any]) -> list[object]:
-        cpu, fastest = figures(reader, "cpu_us"), max(each["per_second"] for each in reader["settings"])
+        cpu = figures(reader, "cpu_us")
+        fastest = max(each["per_second"] for each in reader["settings"])
         return [cpu, ratios(cpu, figures(readers["prebatch"], "cpu_us")), _median(reader, "per_second"), [fastest]]
 
     head = "CPU µs an example", "x prebatch", "Examples a second", "The same in its fastest setting, once"
@@ -169,7 +170,8 @@ def _building(builders: Results) -> str:
         return [(b[name] - a[name]) / (b["images"] - a["images"]) * 1e3 for a, b in builder.get("rounds", [])]
 
     def row(builder: dict[str, Any]) -> list[object]:
-        wall, by_size = further(builder, "wall_s"), list(zip(*builder["rounds"], strict=True))
+        wall = further(builder, "wall_s")
+        by_size = list(zip(*builder["rounds"], strict=True))
         return [
             wall,
             *(ratios(wall, further(builders[name], "wall_s")) for name in (POOL, "prebatch")),

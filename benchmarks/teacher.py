@@ -43,14 +43,16 @@ def bare_rates(teacher: str, count: int) -> np.ndarray:
     images = tf.random.normal((BATCH, *(side or 224 for side in model.shape[1:3]), 3))
     run = tf.function(model.call, autograph=False)
     run(images).numpy()
-    batches, started = max(count // BATCH, 1), clocks()
+    batches = max(count // BATCH, 1)
+    started = clocks()
     for _ in range(batches):
         run(images).numpy()
     return batches * BATCH / (clocks() - started)
 
 
 def labelling_rates(teacher: str, folder: pathlib.Path, count: int) -> np.ndarray:
-    moments, predict_unit = [], predict.predict_unit
+    moments = []
+    predict_unit = predict.predict_unit
 
     def timed(*arguments):
         moments.append(clocks())

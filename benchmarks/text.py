@@ -29,7 +29,9 @@ def write_comments(path: pathlib.Path, rows: int) -> None:
     random = np.random.default_rng(0)
     letters = list("etaoinshrdlucmfwypvbgké")
     words = ["".join(random.choice(letters, size)) for size in random.integers(2, 8, 50_000)]
-    words[40], words[90], words[200] = "well,", "so.\n\n", '"yes"'
+    words[40] = "well,"
+    words[90] = "so.\n\n"
+    words[200] = '"yes"'
     vocabulary = pa.array(words)
     with open(path, "wb") as file:
         for start in range(0, rows, _BLOCK_ROWS):

@@ -17,7 +17,8 @@ def main() -> None:
     for title, shape in loops.SHAPES.items():
         with tempfile.TemporaryDirectory() as folder:
             ds = loops.written(pathlib.Path(folder) / "rows", shape, arguments.megabytes << 20)
-            plain, loader = ds.train(loops.BATCH), prebatch.torch.train(ds, loops.BATCH)
+            plain = ds.train(loops.BATCH)
+            loader = prebatch.torch.train(ds, loops.BATCH)
             with plain, loader:
                 base, ratio = loops.compared(plain, loader, 4 * len(ds), arguments.rounds)
         figure = f"{ratio:.2f} x `ds.train`'s {base:.3g} µs"

@@ -21,7 +21,8 @@ def against_arrow(scratch: pathlib.Path, count: int, rounds: int) -> list[tuple[
     """Seconds for prebatch, and for PyArrow to permute the rows and write one file, which it does not sync."""
     random = np.random.default_rng(0)
     values = pa.FixedShapeTensorArray.from_numpy_ndarray(random.integers(0, 256, (count, 92), np.uint8))
-    table, timed = pa.table({"values": values, "label": random.integers(0, 10, count)}), []
+    table = pa.table({"values": values, "label": random.integers(0, 10, count)})
+    timed = []
     for _ in range(rounds + 1):
         started = time.perf_counter()
         with pa.ipc.new_file(str(scratch / "plain.arrow"), table.schema) as writer:
@@ -53,7 +54,8 @@ def main() -> None:
         timed = against_arrow(pathlib.Path(scratch), arguments.rows, arguments.rounds)
         own = ["--images", str(arguments.images), "--write-images-to", scratch]
         usage = run_watched([sys.executable, "-m", "benchmarks.writing", *own])
-    ratios, seconds = sorted(ours / arrow for ours, arrow in timed), statistics.median(ours for ours, _ in timed)
+    ratios = sorted(ours / arrow for ours, arrow in timed)
+    seconds = statistics.median(ours for ours, _ in timed)
     print("| Measure | Figure | Target |\n|---|---|---|")
     print(
         f"| {arguments.rows:,} Arrow rows of 100 bytes | {seconds:.2f} s, {statistics.median(ratios):.1f} x PyArrow "

@@ -125,7 +125,8 @@ def _inspect(arguments: argparse.Namespace) -> None:
 def _verify(arguments: argparse.Namespace) -> None:
     root = storage.absolute(arguments.dataset)
     manifest = manifests.read(root, arguments.version)
-    total, done = manifest.total_bytes, []
+    total = manifest.total_bytes
+    done = []
 
     def show(size: int) -> None:
         done.append(size)

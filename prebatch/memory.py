@@ -16,7 +16,8 @@ class Pool:
 
     def __init__(self, spare_bytes: int, keeps_all: bool = False) -> None:
         """`keeps_all` suits an owner who drops much at once and then takes as much again."""
-        self._spare_bytes, self._keeps_all = spare_bytes, keeps_all
+        self._spare_bytes = spare_bytes
+        self._keeps_all = keeps_all
         self._spare: dict[int, collections.deque[np.ndarray]] = {}
         self._lent: dict[int, tuple[weakref.ref[np.ndarray], np.ndarray]] = {}
         self._give_back = _returner(weakref.ref(self))

@@ -50,7 +50,8 @@ class Workers:
 
     def __init__(self, count: int, interrupt: Callable[[], None] | None = None) -> None:
         self.pid = os.getpid()
-        self._count, self._interrupt = count, interrupt
+        self._count = count
+        self._interrupt = interrupt
         self._tasks: queue.SimpleQueue[_Task | None] = queue.SimpleQueue()
         self._idle: collections.deque[None] = collections.deque()  # An item for each thread that wants a task.
         self._closed = threading.Event()
@@ -109,7 +110,8 @@ class Workers:
                 self._interrupt()
 
     def _wait(self) -> None:
-        threads, self._threads = self._threads, []
+        threads = self._threads
+        self._threads = []
         if self.pid == os.getpid():
             for thread in threads:
                 thread.join(max(_exit_deadline[0] - time.monotonic(), 0) if _exit_deadline else None)

@@ -32,7 +32,8 @@ class ChatFormat:
     """
 
     def __init__(self, templates: Mapping[str, Template], tokenizer: Tokenizer, trusts_messages: bool = False) -> None:
-        self._templates, self._trusts_messages = templates, trusts_messages
+        self._templates = templates
+        self._trusts_messages = trusts_messages
         self._markers = {name: TurnMarkers(tokenizer, template.source) for name, template in templates.items()}
 
     def tokenised(self, chat: Chat) -> "Conversation":
@@ -40,7 +41,8 @@ class ChatFormat:
         name = TOOL_USE if "tools" in chat.variables and TOOL_USE in self._templates else DEFAULT
         if name not in self._templates:
             raise BadRecordError(f"it needs a chat template named {DEFAULT}. Set `chat_template`")
-        render, markers = functools.partial(self._templates[name].render, variables=chat.variables), self._markers[name]
+        render = functools.partial(self._templates[name].render, variables=chat.variables)
+        markers = self._markers[name]
         messages = chat_forms.fitted(chat.messages, render)
         if not self._trusts_messages:
             messages = _with_markers_as_text(messages, render, markers)
@@ -51,7 +53,9 @@ class MarkedText:
     """The tokens of a text in which `OPEN` and `CLOSE` may stand around what is to be learnt."""
 
     def __init__(self, marked: str, markers: TurnMarkers) -> None:
-        self._marked, self._text, self._markers = marked, _unmarked(marked), markers
+        self._marked = marked
+        self._text = _unmarked(marked)
+        self._markers = markers
         self.ids = markers.encode(self._text)
 
     def loss_mask(self) -> np.ndarray:
@@ -62,9 +66,11 @@ class MarkedText:
         return mask
 
     def _blocks(self) -> list[slice]:
-        blocks, place = [], 0
+        blocks = []
+        place = 0
         for part in self._marked.split(CLOSE)[:-1]:
-            start, place = place + part.find(OPEN), place + len(_unmarked(part))
+            start = place + part.find(OPEN)
+            place = place + len(_unmarked(part))
             blocks.append(slice(self._tokens_before(start)[0], self._tokens_before(place)[1]))
         return blocks
 
@@ -76,7 +82,8 @@ class MarkedText:
             return same, same
         decode = self._markers.tokenizer.decode
         first = max(same - 1, 0)  # Decoders drop the space that a text starts with.
-        wanted, count = len(decode(ids[first:])), same
+        wanted = len(decode(ids[first:]))
+        count = same
         while count < len(self.ids) and (size := len(decode(self.ids[first : count + 1]))) <= wanted:
             count += 1
             if size == wanted:
@@ -91,7 +98,9 @@ class Conversation(MarkedText):
         self, messages: list[Message], is_learnt: list[bool], render: chat_forms.Render, markers: TurnMarkers
     ) -> None:
         super().__init__(render(messages), markers)
-        self._messages, self._is_learnt, self._render_marked = messages, is_learnt, render
+        self._messages = messages
+        self._is_learnt = is_learnt
+        self._render_marked = render
 
     def loss_mask(self) -> np.ndarray:
         """True for each token that overlaps what the assistant wrote, and for the tokens that end its turn."""
@@ -101,7 +110,8 @@ class Conversation(MarkedText):
             return self._mask_of(learnt)
         if learnt == answers:
             return super().loss_mask()
-        wanted, unwanted = self._mask_of(learnt), self._mask_of(sorted(set(answers) - set(learnt)))
+        wanted = self._mask_of(learnt)
+        unwanted = self._mask_of(sorted(set(answers) - set(learnt)))
         mask = np.zeros(len(self.ids), bool)
         for block in self._blocks():
             mask[block] = wanted[block].any()
@@ -112,7 +122,8 @@ class Conversation(MarkedText):
 
     def _mask_of(self, numbers: list[int]) -> np.ndarray:
         """True for the turns of the assistant's messages with these numbers."""
-        mask, special = np.zeros(len(self.ids), bool), self._markers.special_ids
+        mask = np.zeros(len(self.ids), bool)
+        special = self._markers.special_ids
         for number in numbers:
             turn = self._call(number) if "tool_calls" in self._messages[number] else self._answer(number)
             if turn is None:
@@ -134,7 +145,8 @@ class Conversation(MarkedText):
 
     def _answer(self, number: int) -> Turn | None:
         """Finds a message by what changes in the text when it changes. None if nothing does."""
-        messages, text = self._messages.copy(), self._text
+        messages = self._messages.copy()
+        text = self._text
         messages[number] = self._probe(number)
         before, probe, after = self._render(messages).partition(PROBE)
         if not probe:
@@ -149,7 +161,8 @@ class Conversation(MarkedText):
 
         It starts where an answer in its place would, and ends as it would if it were the last message.
         """
-        earlier, text = self._messages[:number], self._text
+        earlier = self._messages[:number]
+        text = self._text
         later = itertools.dropwhile(lambda message: message["role"] != USER, self._messages[number + 1 :])
         start = _shared(text, self._render([*earlier, self._probe(number), *later]).partition(PROBE)[0])
         messages = self._messages.copy()

@@ -76,7 +76,8 @@ def _with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:
 
 
 def _require_calls(messages: list[Message], render: Render) -> None:
-    marked, owners = [], dict[str, int]()
+    marked = []
+    owners: dict[str, int] = {}
     for number, message in enumerate(messages, 1):
         calls = []
         for call in message.get("tool_calls", ()):
@@ -95,7 +96,8 @@ def _require_calls(messages: list[Message], render: Render) -> None:
 
 def _with_readable_content(messages: list[Message], render: Render) -> list[Message]:
     """Content that is a list of parts, or a tool's object, becomes text unless the template looks into it."""
-    readable, is_read = [], {}
+    readable = []
+    is_read = {}
     for number, message in enumerate(messages):
         content = message.get("content")
         if isinstance(content, str | None):

@@ -50,7 +50,8 @@ def parse(messages: str, tools: str = "null", system: str = "", chat_template_kw
     given = _parsed(messages, "messages")
     prompt = []
     if _is_pair(given):
-        prompt, given = _turns(given["prompt"], USER), _turns(given["completion"], ASSISTANT)
+        prompt = _turns(given["prompt"], USER)
+        given = _turns(given["completion"], ASSISTANT)
     if not isinstance(given, list) or not all(isinstance(message, dict) for message in prompt + given):
         raise BadRecordError("its messages are not a list of objects with a role and a content")
     if not given:
@@ -59,7 +60,8 @@ def parse(messages: str, tools: str = "null", system: str = "", chat_template_kw
     is_learnt = [number > len(prompt) and _is_learnt(message, number) for number, message in enumerate(read, 1)]
     if system and read[0]["role"] != SYSTEM:
         _refuse_marks(system, "system prompt")
-        read, is_learnt = [{"role": SYSTEM, "content": system}, *read], [False, *is_learnt]
+        read = [{"role": SYSTEM, "content": system}, *read]
+        is_learnt = [False, *is_learnt]
     return Chat(read, is_learnt, _variables(_parsed(chat_template_kwargs, "chat_template_kwargs"), tools))
 
 

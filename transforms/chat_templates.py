@@ -107,7 +107,8 @@ class Template:
                 raise jinja2.sandbox.SecurityError(f"it loops over {_MAX_STEPS:,} times")
             return range(*limits)
 
-        parts, size = [], 0
+        parts = []
+        size = 0
         given = {"messages": messages, "add_generation_prompt": as_prompt, "range": counted_range}
         try:
             for part in self._template.generate({**self._variables, **(variables or {}), **self._functions, **given}):

@@ -21,7 +21,8 @@ _AS_LIBTIFF_GIVES = {"I;16BS": "I;16NS", "I;32BS": "I;32NS", "F;32BF": "F;32NF"}
 
 def prepare_tiff(image: TiffImagePlugin.TiffImageFile) -> None:
     """Mends or refuses, before loading, the layouts that Pillow would turn into noise."""
-    tags, tile = image.tag_v2, image.tile[0]
+    tags = image.tag_v2
+    tile = image.tile[0]
     bits = _first(tags, TiffImagePlugin.BITSPERSAMPLE, 1)
     if tile.codec_name == "libtiff" and isinstance(tile.args, tuple):
         image.tile = [tile._replace(args=(_AS_LIBTIFF_GIVES.get(tile.args[0], tile.args[0]), *tile.args[1:]))]
@@ -33,8 +34,10 @@ def prepare_tiff(image: TiffImagePlugin.TiffImageFile) -> None:
 
 def to_stored(image: Image.Image) -> np.ndarray:
     """The samples themselves. Pillow has no signed type of 8 bits, and no unsigned one of 32."""
-    tags, values = getattr(image, "tag_v2", {}), np.asarray(image)
-    bits, format = _first(tags, TiffImagePlugin.BITSPERSAMPLE, 8), _first(tags, TiffImagePlugin.SAMPLEFORMAT, 1)
+    tags = getattr(image, "tag_v2", {})
+    values = np.asarray(image)
+    bits = _first(tags, TiffImagePlugin.BITSPERSAMPLE, 8)
+    format = _first(tags, TiffImagePlugin.SAMPLEFORMAT, 1)
     if bits > 8 and values.ndim == 3:
         raise BadRecordError(f"a colour TIFF with {bits}-bit samples cannot keep its values. Save it as PNG")
     if (bits, format) == (8, _SIGNED) or (values.dtype == np.int32 and tags and format == 1 and values.min() < 0):
@@ -100,7 +103,8 @@ def _first(tags: Mapping[int, Any], tag: int, default: int) -> int:
 
 def _from_integers(values: np.ndarray, bits: int, bit_depth: int | None) -> np.ndarray:
     """Keeps the highest 8 bits in use, as TensorFlow does of 16. Pillow writes 16-bit values in 32-bit samples."""
-    low, high = int(values.min()), int(values.max())
+    low = int(values.min())
+    high = int(values.max())
     if bit_depth is None and bits >= 16 and 0 <= low < high < 1 << _SURELY_16_BITS:
         # Scaling each picture by itself would make a dark one as bright as the others.
         likely = next(depth for depth in (8, 12, 14) if high < 1 << depth)
@@ -119,7 +123,8 @@ def _from_integers(values: np.ndarray, bits: int, bit_depth: int | None) -> np.n
 
 def _from_floats(values: np.ndarray) -> np.ndarray:
     """White is 1, or 255 where the values plainly are levels."""
-    low, high = values.min(), values.max()
+    low = values.min()
+    high = values.max()
     if low >= -_OVERSHOOT and high <= 1 + _OVERSHOOT:
         return np.rint(values.clip(0, 1) * 255).astype(np.uint8)
     if low >= 0 and high < 256 and (high >= 128 or (values == values.round()).all()):

@@ -81,7 +81,8 @@ def stripped(data: bytes | memoryview) -> tuple[bytes, int | None] | None:
         orientation = next(tags, None) or UPRIGHT
     else:
         return None
-    starts, ends = [0, *(end for _, end in cuts)], [*(start for start, _ in cuts), len(data)]
+    starts = [0, *(end for _, end in cuts)]
+    ends = [*(start for start, _ in cuts), len(data)]
     kept = b"".join(data[start:end] for start, end in zip(starts, ends, strict=True))
     return (kept, orientation) if cuts else None
 
@@ -108,7 +109,8 @@ def _jpeg_segments(data: bytes | memoryview) -> Iterator[tuple[int, int, int]]:
 
 
 def _png_chunks(data: bytes | memoryview) -> Iterator[tuple[bytes, int, int]]:
-    start, kind = len(PNG_START), b""
+    start = len(PNG_START)
+    kind = b""
     while kind != b"IEND" and start + _PNG_CHUNK.size <= len(data):
         length, kind = _PNG_CHUNK.unpack_from(data, start)
         if not kind.isalpha():

@@ -42,7 +42,8 @@ def resample_stored(backend: ArrayBackend, pixels: np.ndarray, view: View, metho
 
 def _resample_photo(pixels: np.ndarray, view: View, method: str) -> np.ndarray:
     cv2.setNumThreads(0)  # The build already runs a worker on every core.
-    (height, width), channels = view.size, pixels.shape[2]
+    height, width = view.size
+    channels = pixels.shape[2]
     [(_, columns, across)] = _matrices(view.x, method, width)
     pixels = pixels[:, columns]
     values_per_row = pixels[0].size * max(1, view.y.length / view.y.scaled)
@@ -62,12 +63,15 @@ def _resample_photo(pixels: np.ndarray, view: View, method: str) -> np.ndarray:
 @functools.lru_cache(maxsize=4096)
 def _matrices(axis: Axis, method: str, step: int) -> list[tuple[slice, slice, Any]]:
     """For each `step` output pixels: which they are, the stored pixels that they need, and the weights."""
-    taps, parts = taps_for(np, axis, (method,)), []
+    taps = taps_for(np, axis, (method,))
+    parts = []
     for start in range(0, axis.size, step):
         index, weight = (table[start : start + step] for table in taps)
         used = weight > 0
-        index, ends = index[used], np.cumsum([0, *used.sum(axis=1).tolist()], dtype=np.int32)
-        low, high = int(index.min()), int(index.max()) + 1
+        index = index[used]
+        ends = np.cumsum([0, *used.sum(axis=1).tolist()], dtype=np.int32)
+        low = int(index.min())
+        high = int(index.max()) + 1
         matrix = sparse.csr_array((weight[used], index - low, ends), shape=(len(weight), high - low))
         parts.append((slice(start, start + step), slice(low, high), matrix))
     return parts

@@ -21,9 +21,11 @@ class RowFormat:
 
     def packed(self, documents: pa.RecordBatch) -> Iterator[pa.Table]:
         """Rows without keys, some megabytes at a time. Where `documents` has no `OFFSET`, each is whole."""
-        width, lengths = self.sequence_length, fragments.lengths(documents, self.dtype)
+        width = self.sequence_length
+        lengths = fragments.lengths(documents, self.dtype)
         edges, order, rows = packing.METHODS[self.method](lengths, width)
-        ends, sizes = np.cumsum(lengths), np.diff(edges)
+        ends = np.cumsum(lengths)
+        sizes = np.diff(edges)
         owners = np.searchsorted(ends, edges[:-1], "right")
         offsets = (edges[:-1] - (ends - lengths)[owners]).astype(np.int32)
         if OFFSET in documents.schema.names:
@@ -35,11 +37,14 @@ class RowFormat:
         step = max(_BATCH_TOKENS // width, 1)
         for first in range(0, len(rows) - 1, step):
             bounds = rows[first : first + step + 1]
-            chosen, starts, counts = order[bounds[0] : bounds[-1]], bounds - bounds[0], np.diff(bounds)
+            chosen = order[bounds[0] : bounds[-1]]
+            starts = bounds - bounds[0]
+            counts = np.diff(bounds)
             gaps = width - np.add.reduceat(sizes[chosen], starts[:-1])
             numbers = (np.arange(1, len(chosen) + 1) - np.repeat(starts[:-1], counts)).astype(np.min_scalar_type(width))
             ids = np.repeat(np.insert(numbers, starts[1:], 0), np.insert(sizes[chosen], starts[1:], gaps))
-            columns, is_token = {SEGMENT_IDS: ids}, ids > 0
+            columns = {SEGMENT_IDS: ids}
+            is_token = ids > 0
             for name, kind in types.items():
                 columns[CARRIED[name]] = flat = np.zeros(len(ids), kind)
                 flat[is_token] = fragments.from_bytes(segments[name].take(chosen), kind)

@@ -35,7 +35,8 @@ class Preprocess:
         roles: Mapping[str, str],
         plugins: Mapping[str, Plugin] = types.MappingProxyType({}),
     ) -> None:
-        calls, steps = parse(spec), []
+        calls = parse(spec)
+        steps = []
         for position, call in enumerate(calls):
             if call.name in plugins:
                 check_arguments(call, plugins[call.name], skipped=1)
@@ -55,7 +56,8 @@ class Preprocess:
 
     def __call__(self, example: dict[str, Any]) -> dict[str, Any]:
         context = Context(NUMPY, (), self._roles, {}, keeps_types=True)
-        result, size = dict(example), None
+        result = dict(example)
+        size = None
         try:
             for run in self._groups:
                 # A plug-in may be what makes the image.

@@ -29,7 +29,8 @@ def can_feed(column: Column) -> bool:
 def spec_of(column: Column, sparse: bool) -> Any:
     dtype = tf.string if column.dtype in (STRING, BYTES) else tf.as_dtype(column.dtype)
     if ANY_LENGTH in column.shape:
-        shape, dtype = (None, None), widened(dtype)
+        shape = (None, None)
+        dtype = widened(dtype)
         return tf.SparseTensorSpec(shape, dtype) if sparse else tf.RaggedTensorSpec(shape, dtype, ragged_rank=1)
     is_pixels = dtype == tf.uint8 and len(column.shape) > 1
     return tf.TensorSpec((None, *column.shape), dtype if is_pixels else widened(dtype))
@@ -44,7 +45,8 @@ def decoded(column: Column, values: pa.Array) -> Any:
         if column.codec in codecs.OWN_SIZE:
             return rows  # Lazily, since photos can be huge.
         return [np.frombuffer(row, column.dtype) if column.shape else bytes(row) for row in rows]
-    result, decode = np.empty((len(values), *column.shape), column.dtype), codecs.row_decoder(column)
+    result = np.empty((len(values), *column.shape), column.dtype)
+    decode = codecs.row_decoder(column)
     for number, frame in enumerate(values.to_pylist()):
         decode(frame, result[number, ...])
     return result
@@ -85,7 +87,8 @@ def _lists(spec: Any, flat: np.ndarray, lengths: np.ndarray) -> Any:
 
 def column_of(name: str, output: Any, dtype: str) -> Column:
     """How an output is stored. `dtype` is the type that it had before it was `widened`."""
-    rank, is_dense = output.shape.rank, isinstance(output, tf.Tensor)
+    rank = output.shape.rank
+    is_dense = isinstance(output, tf.Tensor)
     if not rank:
         raise UsageError(
             f"The output {name!r} needs one value a row, and a known rank. Broadcast an analyser's result over the "

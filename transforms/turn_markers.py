@@ -16,7 +16,8 @@ class TurnMarkers:
     """
 
     def __init__(self, tokenizer: Tokenizer, template: str) -> None:
-        self.tokenizer, self.special_ids = tokenizer, set(tokenizer.special.values())
+        self.tokenizer = tokenizer
+        self.special_ids = set(tokenizer.special.values())
         in_template = (token for token in tokenizer.added if token in template and not token.isspace())
         self._markers = sorted({*tokenizer.special, *in_template}, key=lambda marker: (-len(marker), marker))
         self._any = re.compile("|".join(map(re.escape, self._markers)) or "(?!)")
@@ -47,7 +48,8 @@ class TurnMarkers:
     def _renaming(self) -> tuple[dict[str, str], Tokenizer, dict[int | None, list[int]]]:
         """New spellings of the markers, a tokenizer that knows them only so, and what its ids are in the true one."""
         names = {marker: f"{RENAMED}{number}{RENAMED}" for number, marker in enumerate(self._markers)}
-        renamed, own_ids = self.tokenizer.renamed(names), {}
+        renamed = self.tokenizer.renamed(names)
+        own_ids = {}
         for token in self.tokenizer.added:
             own = self.tokenizer.id_of(token)
             assert own is not None

@@ -69,7 +69,8 @@ def plan(change: Change, inputs: list[str], keys: dict[str, Any], skip_stored: b
 
 def run(change: Change, new: Input, options: RunOptions) -> Manifest:
     """The manifest of the new rows alone. Their files are listed in the change."""
-    job, tasks = new.planned.job, planning.write_plan(new.planned)
+    job = new.planned.job
+    tasks = planning.write_plan(new.planned)
     executor = options.executor(change.root, job.input_bytes)
     executor.needs(new.files)
     built = manifests.from_bytes("The new rows' manifest", executor.run(pipeline.steps(job, tasks), tasks).encode())

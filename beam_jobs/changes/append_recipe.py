@@ -47,8 +47,10 @@ _BEFORE_THE_KEY = {
 
 def rules_for(change: Change, overrides: Mapping[str, Any]) -> LabelRules:
     """For this input alone. Only where its labels come from may be set, since the rules hold for all rows alike."""
-    given, rules = yaml_files.overridden({}, overrides), label_rules.of(change)
-    settings, old = given.get("pseudo_labels") or {}, rules.pseudo_labels or {}
+    given = yaml_files.overridden({}, overrides)
+    rules = label_rules.of(change)
+    settings = given.get("pseudo_labels") or {}
+    old = rules.pseudo_labels or {}
     new = label_rules.updated(
         label_rules.of(change), {key: given[key] for key in ("labelled", "pseudo_labels") if key in given}
     )
@@ -61,7 +63,8 @@ def rules_for(change: Change, overrides: Mapping[str, Any]) -> LabelRules:
         raise UsageError(
             "`append` keeps the dataset's label rules. Change them with `prebatch label`, before or after."
         )
-    rules.labelled, rules.pseudo_labels = new.labelled, new.pseudo_labels
+    rules.labelled = new.labelled
+    rules.pseudo_labels = new.pseudo_labels
     return rules
 
 
@@ -99,7 +102,8 @@ def _with_classes(change: Change, keys: dict[str, Any]) -> Iterator[dict[str, An
 
 
 def _keys(change: Change, overrides: Mapping[str, Any], has_table: bool) -> dict[str, Any]:
-    stored, rules = change.recipe, label_rules.of(change)
+    stored = change.recipe
+    rules = label_rules.of(change)
     given = {
         key: value for key, value in overrides.items() if key.partition(".")[0] not in ("labelled", "pseudo_labels")
     }
@@ -138,7 +142,8 @@ def _table_keys(change: Change, has_table: bool) -> dict[str, Any]:
     keys = column_tables.settings_for(columns, change.classes)
     keys["columns"] = {name: column_tables.choice_for(column) for name, column in columns.items()}
     if keys["label_type"]:
-        keys["label_type"], keys["columns"]["label"] = overlays.own_label(first).dtype, {"type": "string"}
+        keys["label_type"] = overlays.own_label(first).dtype
+        keys["columns"]["label"] = {"type": "string"}
     return keys
 
 
@@ -201,7 +206,8 @@ def _fitted_columns(stored: Spec, units: Sequence[Unit]) -> dict[str, Any] | Non
     widened = {("int64", "float64")} if formats <= {"csv", "tsv", "json", "jsonl"} else set()
     if formats <= {"csv", "tsv"}:
         widened |= {(guess, STRING) for guess in ("bool", "int64", "float64")}
-    planned, pictures = units[0].where["columns"], units[0].where.get("pictures", {})
+    planned = units[0].where["columns"]
+    pictures = units[0].where.get("pictures", {})
     types = {
         name: stored[name].dtype
         for name, how in planned.items()
@@ -220,7 +226,8 @@ def _fitted_columns(stored: Spec, units: Sequence[Unit]) -> dict[str, Any] | Non
 
 def _nested_as_stored(spec: Spec, name: str, planned: Mapping[str, Any]) -> dict[str, Any]:
     """A few rows can make a list of boxes look like a tensor, or like nothing. Earlier releases stored it as JSON."""
-    stored, shape = spec.get(name), tuple(planned.get("shape", ()))
+    stored = spec.get(name)
+    shape = tuple(planned.get("shape", ()))
     if stored is None or shape == stored.shape or max(len(shape), len(stored.shape)) < 2:
         return {}
     if stored.dtype == STRING:

@@ -55,7 +55,8 @@ def append(
     Example:
         append("built", "all_photos", skip_stored=True)
     """
-    inputs, overrides = build.urls(input), yaml_files.plain(overrides or {})
+    inputs = build.urls(input)
+    overrides = yaml_files.plain(overrides or {})
     _refuse_fixed(overrides, _FIXED + _FIXED_COMPARING)
     options = RunOptions(runner_config, beam_flags, show_progress)
     with opening.changing(dataset, options) as change:

@@ -38,7 +38,8 @@ from prebatch.writer.accounts import PASSED_OVER
 class Arrivals:
     def __init__(self, change: Change, built: Manifest) -> None:
         """`built` is the manifest of the new rows alone."""
-        self._change, new = change, State.from_json(built.table)
+        self._change = change
+        new = State.from_json(built.table)
         self._passed_over = built.provenance.get(PASSED_OVER, 0)
         change.warnings += built.warnings
         has_pictures = any(column.role in PICTURES for name in built.splits for column in built.spec(name).values())
@@ -81,10 +82,12 @@ class Arrivals:
             for row_set in firsts:
                 sifted[row_set].is_stored |= duplicates.dropped_before(change, row_set)
         new = {row_set: sifted[row_set].is_new for row_set in firsts}
-        copies, has_kept = duplicates.among_new(change, recipe, new, has_copies=has_copies), False
+        copies = duplicates.among_new(change, recipe, new, has_copies=has_copies)
+        has_kept = False
         copies = near_copies.among_new(change, recipe, new, copies)
         self._refuse_new_benchmarks(recipe, [row_set.source for row_set, rows in new.items() if rows.any()])
-        rewrites, added = list[Rewrite](), list[RowSet]()
+        rewrites: list[Rewrite] = []
+        added: list[RowSet] = []
         for first in firsts:
             by_reason = {why: rows for why, rows in copies.get(first, {}).items() if rows.any()}
             is_kept = sifted[first].is_new & ~np.any(list(by_reason.values()), axis=0)
@@ -194,7 +197,8 @@ class Arrivals:
 
     def _is_listed(self, records: RowSet) -> np.ndarray:
         """Which dropped records were read before, and are listed for the same reason or have been removed."""
-        change, is_listed = self._change, np.zeros(records.rows, bool)
+        change = self._change
+        is_listed = np.zeros(records.rows, bool)
         earlier = [row_set for row_set in change.state.dropped if row_set.source == records.source]
         for old, (theirs, ours) in zip(
             earlier, sifting.same_keys(change, records, [one.arrays[HASHES] for one in earlier]), strict=True

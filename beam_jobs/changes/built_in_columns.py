@@ -100,7 +100,8 @@ def _why_lost(derivation: Derivation, column: str) -> str:
 def cover(change: Change, derivation: Derivation) -> None:
     """Extends a derivation to the splits of the input that have come to have what it reads, as a build would."""
     assert derivation.sources is not None
-    is_graph, row_sets = derivation.function["location"] == ANALYSIS, change.state.stored
+    is_graph = derivation.function["location"] == ANALYSIS
+    row_sets = change.state.stored
     known = {row_set.source for row_set in row_sets if row_set not in change.added}
     for source in dict.fromkeys(one.source for one in row_sets if not derivation.covers(one)):
         specs = [row_set.columns.keys() for row_set in row_sets if row_set.source == source]
@@ -155,7 +156,8 @@ def apply_graph(change: Change, arrived: Sequence[RowSet]) -> None:
         )
     known = {row_set.source for row_set in change.state.stored}
     for source in dict.fromkeys(row_set.source for row_set in arrived):
-        row_sets, applied = [row_set for row_set in arrived if row_set.source == source], []
+        row_sets = [row_set for row_set in arrived if row_set.source == source]
+        applied = []
         for derivation in of_graph:
             assert derivation.sources is not None
             absent = [name for name in (*derivation.reads, *derivation.lost) if name not in row_sets[0].columns]
@@ -201,7 +203,8 @@ class _TextFunction:
     def call(self, batch: Batch, source: str) -> Mapping[str, Any]:
         are_bytes = not self.gives.keys().isdisjoint(("token_ids", "token_len"))
         features = dataclasses.replace(self.features, bytes=are_bytes, projection=not are_bytes)
-        made, stored = features.columns(pa.array(batch["text"], pa.string())), {}
+        made = features.columns(pa.array(batch["text"], pa.string()))
+        stored = {}
         for name, column in self.gives.items():
             if column.codec:
                 values = pa.array(map(encoders.encoder(self.codecs[name]).encode, made[name]), column.arrow_type())

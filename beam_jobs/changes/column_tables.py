@@ -78,7 +78,8 @@ def read(change: Change, row_sets: Sequence[RowSet], table: TableInput, keys: Ma
         name = storage.absolute(table)
         batches, retyped = _of_files(stored, name, keys, change.warnings)
     elif hasattr(table, "__arrow_c_stream__"):
-        name, (batches, retyped) = type(table).__name__, _of_arrow(stored, table, keys)
+        name = type(table).__name__
+        batches, retyped = _of_arrow(stored, table, keys)
     else:
         raise UsageError(f"A table is a path, a DataFrame or an Arrow table, not a {type(table).__name__}.")
     keyed = (some for rows in batches for some in stored.routed(stored.fitted(rows, retyped)))
@@ -89,7 +90,9 @@ class _Stored:
     """What the dataset has: its columns, and the names that its recipe read them from."""
 
     def __init__(self, change: Change, row_sets: Sequence[RowSet]) -> None:
-        self._change, self.classes, recipe = change, change.classes, change.recipe
+        self._change = change
+        self.classes = change.classes
+        recipe = change.recipe
         self.spec: Spec = {}
         for row_set in (*change.state.stored, *reversed(row_sets)):  # The first split's types count.
             self.spec |= row_set.own_columns
@@ -119,7 +122,8 @@ class _Stored:
         return names[0] if names else None
 
     def fitted(self, rows: pa.RecordBatch, retyped: set[str]) -> pa.RecordBatch:
-        spec, arrays = spec_of(rows.schema), rows.columns
+        spec = spec_of(rows.schema)
+        arrays = rows.columns
         for number, (name, given) in enumerate(spec.items()):
             if not (stored := self.spec.get(name)) or name in retyped:
                 continue
@@ -140,7 +144,8 @@ class _Stored:
         if _SPLIT not in rows.schema.names or _SPLIT in self.spec:
             yield KeyedRows(rows)
             return
-        plans, splits = self._change.state.splits, rows[_SPLIT].cast(pa.string())
+        plans = self._change.state.splits
+        splits = rows[_SPLIT].cast(pa.string())
         for name in splits.unique().to_pylist():
             usual = split_names.WORDS.get(fold(name))
             alike = [own for own in plans if fold(own) == fold(name)] or [
@@ -167,7 +172,9 @@ def _of_files(
     plan = source.plan(url)
     guessed = plan.units[0].where["columns"] if plan.units else {}
     asked = {name: choice.model_dump(exclude_none=True) for name, choice in (source.columns or {}).items()}
-    names, choices, retyped = dict[str, str](), dict[str, Any](), set[str]()
+    names: dict[str, str] = {}
+    choices: dict[str, Any] = {}
+    retyped: set[str] = set()
     for own, how in guessed.items():
         name = stored.name_of(own if own in asked else how["column"]) or own
         if name in names.values():
@@ -182,7 +189,8 @@ def _of_files(
         has_class_numbers(stored.spec) or (stored.is_one_hot and not guessed[_own(guessed, choices)].get("shape"))
     )
     if is_class and "label" not in retyped:
-        keys["label_type"], choices["label"] = "int64", {"column": choices["label"]["column"]}
+        keys["label_type"] = "int64"
+        choices["label"] = {"column": choices["label"]["column"]}
     source = validated(StoredColumns, keys | {"columns": choices})
     plan = source.plan(url)
     warnings += plan.warnings
@@ -245,7 +253,8 @@ def _numbered(labels: pa.ChunkedArray, numbers: ClassNumbers) -> pa.ChunkedArray
     if pa.types.is_nested(labels.type) or pa.types.is_boolean(labels.type) or labels.null_count:
         return labels
     words = labels.cast(pa.string())
-    distinct, classes = words.unique(), []
+    distinct = words.unique()
+    classes = []
     for word in distinct.to_pylist():
         if isinstance(number := numbers.of_word(word), str):
             raise InputError(f"{word!r} in the table's column 'label' {number}.")

@@ -61,7 +61,8 @@ def compact(
 
 
 def _rewrite(change: Change, drop_hidden: bool) -> None:
-    state, rules = change.state, label_rules.of(change)
+    state = change.state
+    rules = label_rules.of(change)
     predictions.forget(change, lambda teacher: teacher != rules.teacher)
     figures = Figures(change, rules)
     by_source = collections.defaultdict[str, list[RowSet]](list)
@@ -74,7 +75,8 @@ def _rewrite(change: Change, drop_hidden: bool) -> None:
     for row_set in state.stored:
         overlays.prepare_rewriting(row_set)
     planned = [*_of_rows(change, bakes, drop_hidden), *_of_copies(change, bakes, figures), *_of_dropped(change)]
-    rewritten, state.row_sets = compactor.rewrite(change, [one for one, _ in planned]), []
+    rewritten = compactor.rewrite(change, [one for one, _ in planned])
+    state.row_sets = []
     for (_, role), row_set in zip(planned, rewritten, strict=True):
         row_set.notes.pop(views.SET_ASIDE, None)
         if role == views.SET_ASIDE:
@@ -116,7 +118,9 @@ def _stored_batch(change: Change, source: str) -> int:
 def _of_rows(change: Change, bakes: bool, drop_hidden: bool) -> Iterator[tuple[Rewrite, str]]:
     """Hidden rows are set aside, so that a host which streams the others does not download them."""
     for row_sets in _alike([row_set for row_set in change.state.stored if row_set.purpose != Purpose.COPY]):
-        first, shown, aside = row_sets[0], [], []
+        first = row_sets[0]
+        shown = []
+        aside = []
         for row_set in row_sets:
             hidden = change.files.by_reason(row_set)
             is_removed = hidden.pop(REMOVED, np.zeros(row_set.rows, bool))
@@ -163,7 +167,8 @@ def _of_copies(change: Change, bakes: bool, figures: Figures) -> Iterator[tuple[
     if not label_rules.of(change).has_twins:
         return
     for row_sets in _alike([row_set for row_set in change.state.stored if row_set.purpose == Purpose.TRAINING]):
-        chosen, source = [Chosen(row_set, figures.has_true_label[row_set]) for row_set in row_sets], row_sets[0].source
+        chosen = [Chosen(row_set, figures.has_true_label[row_set]) for row_set in row_sets]
+        source = row_sets[0].source
         if any(some.rows.any() for some in chosen):
             yield Rewrite(source + LABELLED_SUFFIX, Purpose.COPY, chosen, _stored_batch(change, source), bakes), ""
 

@@ -21,7 +21,8 @@ def from_labels(change: Change) -> list[Derivation]:
 
 def downstream(change: Change, columns: Sequence[str]) -> list[Derivation]:
     """The derivations that these columns reach, at any remove. Each comes after those whose columns it reads."""
-    reached, derivations = set(columns), []
+    reached = set(columns)
+    derivations = []
     for derivation in change.state.derivations:
         if reached.intersection(derivation.reads):
             derivations.append(derivation)

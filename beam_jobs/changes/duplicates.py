@@ -62,7 +62,8 @@ def dropped_before(change: Change, new: RowSet) -> np.ndarray:
     earlier = [one for one in change.state.dropped if one.source == new.source and values in one.arrays]
     if not earlier or values not in new.arrays:
         return is_known
-    files, digests = change.files, change.files.entries_at(new.arrays[values], np.arange(new.rows))
+    files = change.files
+    digests = change.files.entries_at(new.arrays[values], np.arange(new.rows))
     pairs = sifting.same_keys(change, new, [one.arrays[HASHES] for one in earlier])
     for listed, (theirs, ours) in zip(earlier, pairs, strict=True):
         is_copy = sifting.copies(change, listed) & ~files.bits(listed, listed.hidden.get(dropped.SUPERSEDED))
@@ -89,12 +90,14 @@ def refresh_digests(change: Change, row_set: RowSet) -> None:
 
 def among_corrected(change: Change) -> None:
     """Hides the training rows that a new value makes equal to an evaluation row, and shows those that it sets apart."""
-    recipe, files = Recipe.model_construct(**change.recipe), change.files
+    recipe = Recipe.model_construct(**change.recipe)
+    files = change.files
     column = recipe.dedupe or ""
     corrected = {row_set: change.changed_rows(row_set, [column]) for row_set in change.state.stored}
     if not any(rows.any() for rows in corrected.values()):
         return
-    values, training = _Values(change, column, change.state.stored), splits.training_sources(recipe)
+    values = _Values(change, column, change.state.stored)
+    training = splits.training_sources(recipe)
     evaluation = {one: ~files.removed(one) for one in change.state.primary if one.source not in training}
     new_evaluation = {one: rows & corrected[one] for one, rows in evaluation.items() if corrected[one].any()}
     for row_set in change.stored_of(sorted(training)):
@@ -121,7 +124,8 @@ class _Values:
     """The digests that builds keep or, where one kept none, those of the values as they are stored."""
 
     def __init__(self, change: Change, column: str, row_sets: Sequence[RowSet]) -> None:
-        self._change, self._column = change, column
+        self._change = change
+        self._column = column
         self._are_kept = all(DIGESTS in row_set.arrays for row_set in row_sets)
         if column in packs.fixed_columns(change.state):  # Equal texts have equal tokens.
             self._column = fragments.CHECKSUM
@@ -133,11 +137,13 @@ class _Values:
 
     def equal_to(self, row_set: RowSet, others: Mapping[RowSet, np.ndarray]) -> np.ndarray:
         """Which of its rows have the value of one of the chosen rows of `others`."""
-        is_equal, staging = np.zeros(row_set.rows, bool), self._change.staging
+        is_equal = np.zeros(row_set.rows, bool)
+        staging = self._change.staging
         if not others:
             return is_equal
         theirs = (chunk[rows[places]] for one, rows in others.items() for places, chunk in self._chunks(one))
-        known, dtype = Lookup.of(staging, theirs, HASH_PAIR), np.dtype([*pointers.HASHES, ("place", "<i8")])
+        known = Lookup.of(staging, theirs, HASH_PAIR)
+        dtype = np.dtype([*pointers.HASHES, ("place", "<i8")])
 
         def ours() -> Iterator[np.ndarray]:
             for places, chunk in self._chunks(row_set):
@@ -151,7 +157,8 @@ class _Values:
 
     def repeated(self, row_set: RowSet, rows: np.ndarray) -> np.ndarray:
         """Which of these rows have the value of another of them, whose key comes before theirs."""
-        places, is_repeat = np.flatnonzero(rows), np.zeros(row_set.rows, bool)
+        places = np.flatnonzero(rows)
+        is_repeat = np.zeros(row_set.rows, bool)
         digests = np.concatenate([chunk[rows[at]] for at, chunk in self._chunks(row_set)])
         _, values, counts = np.unique(digests, return_inverse=True, return_counts=True)
         is_contested = counts[values] > 1

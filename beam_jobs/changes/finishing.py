@@ -54,7 +54,8 @@ def unchanged(change: Change) -> Outcome:
 
 def publish(change: Change, entry: Mapping[str, Any], *, keep_earlier: bool = True) -> Outcome:
     """For a change in which nothing is stale."""
-    rules, splits = label_rules.of(change), dict[str, Split]()
+    rules = label_rules.of(change)
+    splits: dict[str, Split] = {}
     figures = Figures(change, rules)
     for name, plan in change.state.splits.items():
         splits[name] = _split(change, name, plan, figures)

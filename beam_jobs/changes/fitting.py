@@ -26,7 +26,8 @@ def fitted(name: str, values: pa.Array, given: Column, stored: Column, keys: pa.
     if {given.dtype, stored.dtype} & {STRING, BYTES} or not has_same_items:
         raise refusal(0, f"is {given}")
     if given.is_fixed_width:
-        flat, lengths = given.to_numpy(values).ravel(), np.full(len(values), int(np.prod(given.shape)))
+        flat = given.to_numpy(values).ravel()
+        lengths = np.full(len(values), int(np.prod(given.shape)))
     else:
         flat = numbers_in(values).to_numpy().view(given.dtype)
         lengths = values.value_lengths().to_numpy() * math.prod(given.shape[1:])

@@ -59,7 +59,8 @@ def label(
             )
         rules = label_rules.updated(label_rules.of(change), overrides)
         if force and rules.pseudo_labels:
-            rules.teacher, rules.is_migrated = label_rules.name_of(rules.pseudo_labels, rules.depends), False
+            rules.teacher = label_rules.name_of(rules.pseudo_labels, rules.depends)
+            rules.is_migrated = False
         if label_rules.is_set(overrides, "labelled"):
             lists.join(change, rules, change.state.stored, is_whole=True)
         if (rules.teacher, rules.labelled) != (earlier.teacher, earlier.labelled):
@@ -110,7 +111,8 @@ def _forget_teacher_of_build(change: Change) -> None:
 
 
 def _warn(change: Change, earlier: LabelRules, overrides: Mapping[str, Any]) -> None:
-    pseudo, training = label_rules.of(change).pseudo, stored_rows.training(change)
+    pseudo = label_rules.of(change).pseudo
+    training = stored_rows.training(change)
     if earlier.pseudo and not pseudo and any(one.baked and stored_rows.lacks_truth(change, one) for one in training):
         change.warnings.append("Some rows have -1 now: they had no true label, or the build did not store it.")
     if not label_rules.is_set(overrides, "pseudo_labels"):

@@ -80,8 +80,10 @@ def _records(root: str, manifest: Manifest, state: State, names: list[str]) -> I
 
 
 def _of_list(files: Files, state: State, row_set: RowSet, with_training: bool) -> Iterator[DroppedRecord]:
-    is_removed, is_listed = files.removed(row_set), ~files.any_of(row_set, row_set.hidden.values())
-    reader, quoted = files.reader(row_set.segment), benchmarks.QuotedRows(files, state)
+    is_removed = files.removed(row_set)
+    is_listed = ~files.any_of(row_set, row_set.hidden.values())
+    reader = files.reader(row_set.segment)
+    quoted = benchmarks.QuotedRows(files, state)
     for places in _stretches(is_listed | is_removed):
         batch = reader.take(places, ["key", "reason", "file", "is_bad", "is_for_training"])
         kept = twins.of_rows(files, state, row_set, places, batch["reason"])
@@ -117,7 +119,8 @@ def _of_hidden(files: Files, state: State, row_set: RowSet, is_repeat: bool) -> 
 
 def _columns(files: Files, documents: RowSet, places: np.ndarray) -> Iterator[dict[str, Any]]:
     """A value is None where a document has none, and where JSON has no such number."""
-    left_out, reader = ("key", "text", "messages", fragments.CHECKSUM), files.reader(documents.segment)
+    left_out = ("key", "text", "messages", fragments.CHECKSUM)
+    reader = files.reader(documents.segment)
     plain = (name for name, column in documents.columns.items() if not column.shape and column.dtype != BYTES)
     is_lacking = {name: files.bits(documents, documents.lacking.get(name)) for name in plain if name not in left_out}
     for some in np.split(places, range(_DOCUMENTS_AT_ONCE, len(places), _DOCUMENTS_AT_ONCE)):

@@ -24,7 +24,8 @@ def refresh(change: Change, splits: Mapping[str, Split]) -> None:
     _drop_outdated(change, splits)
     analysed = change.recipe.get("training_splits", ["train"])[0]
     for column in list(change.attributes.get(_CLASS_COUNTS, ())):
-        split, before = splits[analysed], change.before.splits[analysed]
+        split = splits[analysed]
+        before = change.before.splits[analysed]
         maker = derivations.maker_of(change, column)
         is_replaced = maker is not None and maker.function["location"] == ANALYSIS
         if not is_replaced and column in split.columns and statistics.has_classes(split.columns[column]):
@@ -65,7 +66,8 @@ def _rows_of(split: Split) -> list[Any]:
 
 def _class_figures(change: Change, name: str, split: Split, column: str) -> dict[str, Any]:
     """The list of counts never gets shorter, since a model's weights are as long."""
-    kind, earlier = split.columns[column], change.attributes[_CLASS_COUNTS][column]["counts"]
+    kind = split.columns[column]
+    earlier = change.attributes[_CLASS_COUNTS][column]["counts"]
     if column == "label" and _CLASS_COUNTS in split.labels and not kind.shape:
         return statistics.class_figures(split.labels[_CLASS_COUNTS])
     reader = SplitReader(change.root, dataclasses.replace(change.files.manifest, splits={name: split}), name)

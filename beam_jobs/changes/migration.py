@@ -55,7 +55,8 @@ def migrate(change: Change) -> None:
 
 
 def _of_build(change: Change) -> None:
-    rules, row_sets = label_rules.of_build(change.before), dict[tuple[str, Purpose], RowSet]()
+    rules = label_rules.of_build(change.before)
+    row_sets: dict[tuple[str, Purpose], RowSet] = {}
     for name, split in change.before.splits.items():
         if split.columns.get("key") != Column(STRING) or split.segments:
             raise UsageError(f"The split {name} of {change.root} was not written by prebatch, so it cannot be changed.")
@@ -85,13 +86,15 @@ def _parts(change: Change, split: Split) -> Iterator[tuple[str, Segment]]:
             entries = index.read_entries(files.root, files.manifest, split.all_segments()[0])
             entries = entries[(entries["shard"] >= first) & (entries["shard"] < first + len(shards))]
             entries["shard"] -= first
-            path, rows = files.write(f"{files.name(part)}.index", entries.tobytes()), int(entries["rows"].sum())
+            path = files.write(f"{files.name(part)}.index", entries.tobytes())
+            rows = int(entries["rows"].sum())
             yield part, Segment(split.columns, shards, path, rows, rows)
         first += len(shards)
 
 
 def _of_record(change: Change, record: dict[str, Any]) -> None:
-    old, state = record["rules"], change.state
+    old = record["rules"]
+    state = change.state
     teacher = old["teacher"] if label_rules.is_model(old["teacher"]) or not old["teacher"] else label_rules.STORED
     rules = LabelRules(
         old["labelled"], old["pseudo_labels"], teacher, old["depends"], old["keeps_true"], is_migrated=True
@@ -112,7 +115,8 @@ def _of_record(change: Change, record: dict[str, Any]) -> None:
 
 
 def _of_stock(change: Change, stock: dict[str, Any]) -> RowSet:
-    files, segment = change.files, Segment.from_json(stock["segment"])
+    files = change.files
+    segment = Segment.from_json(stock["segment"])
     row_set = RowSet(
         stock["source"], _PURPOSES[stock["role"]], segment, lacking=stock["lacking"], baked=stock["relabelled"]
     )

@@ -34,7 +34,8 @@ def among_new(change: Change, recipe: Recipe, new: Mapping[RowSet, np.ndarray], 
     """Adds to the `equal` copies the near ones. Hides the stored training rows that are near to new evaluation rows."""
     if not (recipe.near_dedupe and any(rows.any() for rows in new.values())):
         return equal
-    files, copies = change.files, {row_set: dict(equal.get(row_set, {})) for row_set in new}
+    files = change.files
+    copies = {row_set: dict(equal.get(row_set, {})) for row_set in new}
     rows = {one: ~(files.removed(one) | files.bits(one, one.hidden.get(IN_EVALUATION))) for one in change.state.primary}
     rows |= {one: is_new & ~np.any(list(copies[one].values()), axis=0) for one, is_new in new.items()}
     for row_set, by_reason in _matched(change, recipe, rows, list(new)).items():
@@ -59,7 +60,8 @@ def _hide(change: Change, primary: RowSet, leaks: np.ndarray) -> None:
 
 def _matched(change: Change, recipe: Recipe, rows: Mapping[RowSet, np.ndarray], new: Sequence[RowSet]) -> Copies:
     """By reason, which of the chosen `rows` give way to others. The row sets that are not `new` are stored."""
-    likeness, drops_leaks = Likeness.of(change.recipe), recipe.evaluation_overlap != "report"
+    likeness = Likeness.of(change.recipe)
+    drops_leaks = recipe.evaluation_overlap != "report"
     staged = passes.written(change.staging, _candidates(change, recipe, rows, new))
     steps = Clustering(change.staging, likeness, drops_leaks).steps(cuts.SHARD_BYTES)
     result = receipts.runs_from_json(change.executor.run([*steps, _matches_as_json], staged))

@@ -27,7 +27,9 @@ def is_needed(change: Change) -> bool:
 
 def migrate(change: Change) -> None:
     """Its row sets become packs. A row that was removed counts as superseded, so a document may have lost a part."""
-    files, state, of_rows = change.files, change.state, change.state.stored
+    files = change.files
+    state = change.state
+    of_rows = change.state.stored
     for row_set in state.primary:
         hidden: dict[str, str] = {}
         files.set_bits(hidden, packs.SUPERSEDED, is_gone := files.any_of(row_set, row_set.hidden.values()))
@@ -39,7 +41,9 @@ def migrate(change: Change) -> None:
     stored_batches = dict.fromkeys(names.values(), packs.DOCUMENTS_A_BATCH)
     segments, tally = ingest.of_steps(change, [*steps, describe], tasks, stored_batches)
 
-    state.row_sets, state.erased, state.derivations = state.dropped, {}, []
+    state.row_sets = state.dropped
+    state.erased = {}
+    state.derivations = []
     for source, name in names.items():
         documents = _indexed(change, RowSet(source, Purpose.TRAINING, segments[name]))
         alike = [row_set for row_set in of_rows if row_set.source == source]

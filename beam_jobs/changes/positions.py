@@ -40,7 +40,9 @@ def sift(
     """`dropped` has the input's dropped records, which are only renamed."""
     stems = {row_set: identities.stems_of(change, row_set) for row_set in (*new, *dropped)}
     known = _known(change, np.unique(np.concatenate([_NONE, *stems.values()])), skip_stored)
-    sifted, contents, again = {row_set: Sifted.all_new(row_set) for row_set in stems}, _NONE, _NONE
+    sifted = {row_set: Sifted.all_new(row_set) for row_set in stems}
+    contents = _NONE
+    again = _NONE
     if new and (len(known.contents) or len(known.removed)):
         contents = np.concatenate([identities.contents_of(change, one, np.ones(one.rows, bool)) for one in new])
         again = _given_again(contents, known)
@@ -81,7 +83,8 @@ def keys_of(change: Change, row_set: RowSet, numbers: np.ndarray) -> Iterator[pa
     """Those that its rows are to be stored with."""
     done = 0
     for keys in identities.keys_of(change, row_set):
-        own, done = numbers[done : done + len(keys)], done + len(keys)
+        own = numbers[done : done + len(keys)]
+        done = done + len(keys)
         for number in np.unique(own[own != 0]).tolist():
             keys = pc.if_else(own == number, identities.renamed(keys, number), keys)
         yield keys
@@ -110,7 +113,8 @@ def refuse_unmatched(change: Change, new: RowSet, sifted: Sifted) -> None:
 
 def _removed_unseen(change: Change) -> list[SideArray]:
     """The keys of removed records that were never stored, so that nothing but their place is known."""
-    files, arrays = change.files, []
+    files = change.files
+    arrays = []
     for row_set in change.state.dropped:
         if identities.CONTENTS not in row_set.arrays and (is_removed := files.removed(row_set)).any():
             arrays.append([files.entries_at(row_set.arrays[HASHES], np.flatnonzero(is_removed))])
@@ -133,9 +137,12 @@ def _has_key(change: Change, new: RowSet, numbers: np.ndarray, arrays: Sequence[
 
 def _known(change: Change, new_stems: np.ndarray, skip_stored: bool) -> _Known:
     """Without `skip_stored`, only the rows of files with the input's names are read."""
-    contents, stems, all_stems = [_NONE], [_NONE], [_NONE]
+    contents = [_NONE]
+    stems = [_NONE]
+    all_stems = [_NONE]
     for row_set in change.state.primary:
-        own, is_removed = identities.stems_of(change, row_set), change.files.removed(row_set)
+        own = identities.stems_of(change, row_set)
+        is_removed = change.files.removed(row_set)
         is_compared = ~is_removed
         if not skip_stored:
             is_compared &= np.isin(identities.stems_of(change, row_set, as_read=True), new_stems)
@@ -162,7 +169,8 @@ def _compare(contents: np.ndarray, known: _Known, again: np.ndarray, dedupes: bo
     is_doubtful = rest.copy()
     is_doubtful[rest] = _first_of(contents[rest], known.contents[~is_again])
     if (is_doubtful == rest).all():  # Nothing at all is new.
-        is_stored, is_doubtful = is_stored | rest, np.zeros_like(rest)
+        is_stored = is_stored | rest
+        is_doubtful = np.zeros_like(rest)
     return is_stored, is_removed, is_doubtful
 
 
@@ -205,7 +213,8 @@ def _given_again(contents: np.ndarray, known: _Known) -> np.ndarray:
 def _first_of(contents: np.ndarray, allowance: np.ndarray) -> np.ndarray:
     """Of the rows with each content, as many as `allowance` has of it."""
     order = np.argsort(contents, kind="stable")
-    ordered, is_taken = contents[order], np.zeros(len(contents), bool)
+    ordered = contents[order]
+    is_taken = np.zeros(len(contents), bool)
     is_taken[order] = np.arange(len(ordered)) - np.searchsorted(ordered, ordered) < _counts(np.sort(allowance), ordered)
     return is_taken
 

@@ -42,7 +42,8 @@ def remove(
             raise UsageError(f"There is no list of keys at {url}.")
         listed = keylists.read_keys(url)
     else:
-        url, listed = "", list(dict.fromkeys(map(str, keys)))
+        url = ""
+        listed = list(dict.fromkeys(map(str, keys)))
     with opening.changing(dataset, RunOptions(runner_config, beam_flags, show_progress)) as change:
         sources = change.sources_of(splits)
         matches = select.remove(change, sources, listed)

@@ -70,7 +70,8 @@ class Repack:
 
         def batches() -> Iterator[tuple[str, pa.RecordBatch]]:
             for number, (fate, group) in enumerate(self._groups(task, tally, report)):
-                name, prefix = self.names[task.source, fate], f"{task.source}:v{self.version}.{task.number}.{number}"
+                name = self.names[task.source, fate]
+                prefix = f"{task.source}:v{self.version}.{task.number}.{number}"
                 if self.row_format.method == "concatenate":  # Or each repacking would add to the cuts.
                     group = fragments.rejoined(group, self.row_format.dtype, across_gaps=False)
                 for batch in pack.rows_of(self._format_of(fate), group, prefix, self.codecs, tally, name):
@@ -87,7 +88,8 @@ class Repack:
         return self.row_format if fate == Fate.SHOWN else dataclasses.replace(self.row_format, method="best_fit")
 
     def _groups(self, task: RepackTask, tally: Tally, report: Report) -> Iterator[tuple[Fate, pa.RecordBatch]]:
-        held, done = collections.defaultdict[Fate, list[pa.RecordBatch]](list), 0
+        held = collections.defaultdict[Fate, list[pa.RecordBatch]](list)
+        done = 0
         for portion in task.portions:
             for batch, fates in self._fragments(task.source, portion, tally):
                 for fate in (Fate.SHOWN, Fate.ASIDE):
@@ -101,8 +103,10 @@ class Repack:
 
     def _fragments(self, source: str, portion: Portion, tally: Tally) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
         """Each batch comes with its fragments' fates."""
-        reader, blocks = self.stored.reader(portion.segment), self.staging.read(portion.file, portion.blocks)
-        places, moves = np.frombuffer(blocks[0], np.int64), np.frombuffer(blocks[1], MOVE)
+        reader = self.stored.reader(portion.segment)
+        blocks = self.staging.read(portion.file, portion.blocks)
+        places = np.frombuffer(blocks[0], np.int64)
+        moves = np.frombuffer(blocks[1], MOVE)
         if carried := [name for name in fragments.CARRIED if name in reader.spec]:
             step = 4 * packs.DOCUMENTS_A_BATCH
             for some in np.split(places, range(step, len(places), step)):

@@ -65,7 +65,8 @@ def _is_hidden(change: Change, row_set: RowSet) -> np.ndarray:
 
 def _fates(is_hidden: np.ndarray, is_removed: np.ndarray) -> np.ndarray:
     fates = np.full(len(is_hidden), Fate.SHOWN, np.uint8)
-    fates[is_hidden], fates[is_removed] = Fate.ASIDE, Fate.ERASED
+    fates[is_hidden] = Fate.ASIDE
+    fates[is_removed] = Fate.ERASED
     return fates
 
 
@@ -75,7 +76,8 @@ def _fate_of(one: RowSet) -> Fate:
 
 
 def _to_take(change: Change, source: str) -> list[_Taken]:
-    files, new = change.files, list[_Taken]()
+    files = change.files
+    new: list[_Taken] = []
     changed: dict[RowSet, np.ndarray] = {}  # The new fates, and 0 where a document keeps its own.
     left: set[int] = set()  # The fates that documents leave.
     for documents in (row_set for row_set in change.state.primary if row_set.source == source):
@@ -117,17 +119,21 @@ def _located(
     change: Change, searched: Sequence[RowSet], changed: Mapping[RowSet, np.ndarray]
 ) -> dict[RowSet, np.ndarray]:
     """For each of the packs `searched`, the moves of the `changed` documents' fragments."""
-    files, sieve = change.files, Sieve.of(change.files, {one: fates > 0 for one, fates in changed.items()})
+    files = change.files
+    sieve = Sieve.of(change.files, {one: fates > 0 for one, fates in changed.items()})
 
     def spots() -> Iterator[np.ndarray]:
         for number, one in enumerate(searched):
             is_live = packs.is_live(files, one)
             for listed in unpacking.keys_of(files.reader(one.segment)):
                 entries = pointers.hashed(listed.keys, change.seed, _SPOT)
-                entries["pack"], entries["row"], entries["number"] = number, listed.rows, listed.numbers
+                entries["pack"] = number
+                entries["row"] = listed.rows
+                entries["number"] = listed.numbers
                 yield entries.compress(is_live[listed.rows] & sieve.passes(entries))
 
-    lookup, moves = Lookup.of(change.staging, spots(), _SPOT), {one: [np.zeros(0, MOVE)] for one in searched}
+    lookup = Lookup.of(change.staging, spots(), _SPOT)
+    moves = {one: [np.zeros(0, MOVE)] for one in searched}
     for documents, fates in changed.items():
         for rows, hashes in files.hashes(documents):
             wanted = np.flatnonzero(fates[rows])
@@ -176,7 +182,8 @@ def _repack(change: Change, taken: Mapping[str, list[_Taken]]) -> None:
     names |= {(source, Fate.ASIDE): files.name(f"{source}.hidden") for source in taken}
     row_sets = [some.row_set for of_source in taken.values() for some in of_source]
     stored = StoredSegments.of(files, [row_set.segment for row_set in row_sets])
-    codecs, version = change.recipe.get("codecs", {}), change.before.version + 1
+    codecs = change.recipe.get("codecs", {})
+    version = change.before.version + 1
     phase = Repack(stored, names, row_format, codecs, change.staging, change.seed, version)
     most = TASK_GROUPS * pack.group_bytes(row_format) // row_format.dtype.itemsize
     tasks = [task for source, some in taken.items() for task in _tasks(change, source, some, row_sets, most)]
@@ -200,7 +207,9 @@ def _repack(change: Change, taken: Mapping[str, list[_Taken]]) -> None:
 def _tasks(change: Change, source: str, taken: list[_Taken], row_sets: list[RowSet], most: int) -> Iterator[RepackTask]:
     """Tasks of equal size, of at most about `most` tokens. Small portions share one, so that their rows fill up."""
     total = sum(int(some.tokens.sum()) for some in taken)
-    size, before, portions = -(-total // -(-total // most)), 0, dict[int, list[Portion]]()
+    size = -(-total // -(-total // most))
+    before = 0
+    portions: dict[int, list[Portion]] = {}
     with change.staging.writing() as file:
         for some in taken:
             numbers = (before + np.cumsum(some.tokens) - some.tokens) // size
@@ -216,7 +225,8 @@ def _tasks(change: Change, source: str, taken: list[_Taken], row_sets: list[RowS
 
 def _account(change: Change, source: str, name: str, tally: Tally) -> None:
     """The rows' count of tokens must come to the documents' own."""
-    files, counts = change.files, change.state.notes[packs.COUNTS].setdefault(source, dict.fromkeys(pack.COUNTED, 0))
+    files = change.files
+    counts = change.state.notes[packs.COUNTS].setdefault(source, dict.fromkeys(pack.COUNTED, 0))
     for what in pack.COUNTED:
         counts[what] += tally.counts[name, what] - tally.counts[source, TAKEN_OUT, what]
     documents = [row_set for row_set in change.state.primary if row_set.source == source]

@@ -37,7 +37,8 @@ def select(
     if where is not None:
         Condition(where)  # Refuses a misspelt one before the dataset is held.
     with opening.changing(dataset, RunOptions(runner_config, beam_flags, show_progress)) as change:
-        named, sources = [splits] if isinstance(splits, str) else list(splits), change.sources_of(splits)
+        named = [splits] if isinstance(splits, str) else list(splits)
+        sources = change.sources_of(splits)
         if twins := [name for name in named if name not in change.state.splits]:
             whole = twins[0].removesuffix(LABELLED_SUFFIX)
             raise UsageError(

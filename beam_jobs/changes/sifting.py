@@ -44,7 +44,8 @@ class Sifted:
 
 def known_keys(change: Change, skip_stored: bool) -> Addition:
     """The users' keys that workers pass over. A copy that `dedupe` dropped counts as stored, so that it stays out."""
-    files, addition = change.files, Addition([], [])
+    files = change.files
+    addition = Addition([], [])
 
     def add(known: list[KeySet], source: str, array: SideArray, rows: np.ndarray) -> None:
         if rows.any():
@@ -94,7 +95,9 @@ def same_keys(change: Change, new: RowSet, arrays: Sequence[SideArray]) -> Itera
 
 def by_key(change: Change, new: RowSet, *, skip_stored: bool, dedupes: bool) -> Sifted:
     """For rows with the user's keys. In another split, a key names the same row only if its content is the same."""
-    sifted, stored, erased = Sifted.all_new(new), change.state.primary, list(change.state.erased.values())
+    sifted = Sifted.all_new(new)
+    stored = change.state.primary
+    erased = list(change.state.erased.values())
     pairs = same_keys(change, new, [*(row_set.arrays[HASHES] for row_set in stored), *erased])
     for old, (theirs, ours) in zip(stored, pairs, strict=False):
         is_same = _contents_at(change, old, theirs) == _contents_at(
@@ -102,7 +105,8 @@ def by_key(change: Change, new: RowSet, *, skip_stored: bool, dedupes: bool) -> 
         )
         is_removed = change.files.removed(old)[theirs]
         sifted.is_removed[ours[is_same & is_removed]] = True
-        is_copy, is_clash = is_same & ~is_removed, ~is_same & ~is_removed & _share_a_split(change, old, new)
+        is_copy = is_same & ~is_removed
+        is_clash = ~is_same & ~is_removed & _share_a_split(change, old, new)
         if is_clash.any() or (is_copy.any() and not skip_stored):
             key = change.files.keys(new, ours[is_clash if is_clash.any() else is_copy][:1])[0]
             advice = "To add only the rows that are new, pass --skip-stored."

@@ -40,7 +40,11 @@ class _TwinSearch:
     """The best twin so far of each row: its rank, the number of its row set, and its place there."""
 
     def __init__(self, files: Files, state: State, row_set: RowSet, places: np.ndarray, reasons: np.ndarray) -> None:
-        self._files, self._state, self._row_set, self._places, self._reasons = files, state, row_set, places, reasons
+        self._files = files
+        self._state = state
+        self._row_set = row_set
+        self._places = places
+        self._reasons = reasons
         self.ranks, self.owners, self.rows = np.full((3, len(places)), _UNKNOWN)
 
     def look_for_equal(self) -> None:

@@ -51,7 +51,8 @@ class _Vocabulary:
     def __init__(self, name: str, data: bytes) -> None:
         self._is_records = name.endswith(_RECORDS)
         lines = built_in_columns.saved_graphs().records_of(data) if self._is_records else data.split(b"\n")[:-1]
-        self._figures, self._words = [b""] * len(lines), lines
+        self._figures = [b""] * len(lines)
+        self._words = lines
         if all(map(_FIGURES.match, lines)):
             self._words = [line.partition(b" ")[2] for line in lines]
             self._figures = [line.partition(b" ")[0] + b" " for line in lines]
@@ -102,9 +103,11 @@ def _unused_by_ids(change: Change, folder: GraphFolder, others: Mapping[str, _Vo
     ]
     if not (numbered and others):
         return {}
-    graph, unused = folder.load(), dict[str, list[int]]()
+    graph = folder.load()
+    unused: dict[str, list[int]] = {}
     for name, vocabulary in others.items():
-        places, words = np.array(list(vocabulary.words)), np.array(list(vocabulary.words.values()), object)
+        places = np.array(list(vocabulary.words))
+        words = np.array(list(vocabulary.words.values()), object)
         if len(places) > 1:
             for fed, output in numbered:
                 if not (graph.takes_text(fed) or vocabulary.has_integers):

@@ -86,7 +86,9 @@ def _csv_rows(url: str, text: str, kind: str) -> Iterator[list[str]]:
 
 def _json_rows(url: str, text: str) -> Iterator[tuple[int, Any]]:
     """The items of a file that is one list, or else the values that follow each other in it."""
-    decoder, values, end = json.JSONDecoder(), [], 0
+    decoder = json.JSONDecoder()
+    values = []
+    end = 0
     try:
         while start := _NOT_SPACE.search(text, end):
             value, end = decoder.raw_decode(text, start.start())

@@ -52,7 +52,9 @@ class QuotedRows:
     """Finds the keys of the evaluation rows that quotes name."""
 
     def __init__(self, files: Files, state: State) -> None:
-        self._files, self._state, self._keys = files, state, dict[str, dict[str, str]]()
+        self._files = files
+        self._state = state
+        self._keys: dict[str, dict[str, str]] = {}
 
     def key_of(self, quote: Quote) -> str | None:
         """None for a file's text, and for a row that is not stored."""
@@ -75,7 +77,9 @@ class Grams:
     """Each hash once, in order, with the first of the texts that has it."""
 
     def __init__(self, hashes: np.ndarray, owners: np.ndarray, names: list[str]) -> None:
-        self.hashes, self.owners, self.names = hashes, owners, names
+        self.hashes = hashes
+        self.owners = owners
+        self.names = names
 
     @classmethod
     def of_texts(cls, names: list[str], values: Sequence[bytes]) -> "Grams":
@@ -86,7 +90,10 @@ class Grams:
 
     @classmethod
     def joined(cls, parts: Iterable["Grams"]) -> "Grams":
-        hashes, owners, names, count = [np.zeros(0, np.uint64)], [np.zeros(0, np.uint32)], list[str](), 0
+        hashes = [np.zeros(0, np.uint64)]
+        owners = [np.zeros(0, np.uint32)]
+        names: list[str] = []
+        count = 0
         for part in parts:
             if (count := count + len(part.hashes)) > MAX_GRAMS:
                 raise InputError(
@@ -116,7 +123,8 @@ class Grams:
         suspects = np.flatnonzero(self._sieve[hashes & np.uint64(len(self._sieve) - 1)])
         known = np.searchsorted(self.hashes, hashes[suspects])
         is_known = self.hashes.take(known, mode="clip") == hashes[suspects]
-        places, owners = places[suspects[is_known]], self.owners[known[is_known]]
+        places = places[suspects[is_known]]
+        owners = self.owners[known[is_known]]
         quotes = {}
         for row, first in zip(*np.unique(np.searchsorted(words.edges, places, "right") - 1, True), strict=True):
             name = self.names[owners[first]]

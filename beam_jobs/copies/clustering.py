@@ -69,7 +69,8 @@ class Clustering:
     def _narrow(self, sends: bool, rows: Range) -> Iterator[Sent]:
         """Keeps the open rows that have not given way, and if it `sends`, sends them to their bands."""
         matches = rows.whole(MATCHES, MATCH)
-        opened, dropped = rows.whole(OPEN, ROW), matches.compress(self._drops(matches))
+        opened = rows.whole(OPEN, ROW)
+        dropped = matches.compress(self._drops(matches))
         for chunk in rows.chunks(_UNDECIDED):
             chunk = chunk.compress(entries.is_among(chunk, opened) & ~entries.is_among(chunk, dropped))
             yield _UNDECIDED, chunk
@@ -110,7 +111,9 @@ class Clustering:
         """Which of the ranked rows stay, and the matches with those."""
         index = BandIndex(self.likeness, block["signature"])
         starts, stops = index.spans(block["signature"])
-        stays, turns, made = np.ones(len(block), bool), np.zeros(len(index.rows), np.int32), [np.zeros(0, MATCH)]
+        stays = np.ones(len(block), bool)
+        turns = np.zeros(len(index.rows), np.int32)
+        made = [np.zeros(0, MATCH)]
         for row in range(len(block)):
             if not stays[row]:
                 continue
@@ -121,7 +124,8 @@ class Clustering:
             later = np.concatenate([index.rows[start:stop] for start, stop in spans])
             if not len(later := np.unique(later[(later > row) & stays[later]])):
                 continue
-            ours, twin = block.take(later), block[row : row + 1]
+            ours = block.take(later)
+            twin = block[row : row + 1]
             fits, differences = self.likeness.compare(ours["signature"], twin["signature"])
             fits &= entries.gives_way(ours, twin)
             made.append(entries.matches_of(ours.compress(fits), twin, differences[fits]))

@@ -82,21 +82,27 @@ def code_of(split: str) -> np.uint64:
 def rows_of_keys(hashes: np.ndarray, split: str) -> np.ndarray:
     """Rows' names from their keys' hashes, or the other way round. Two splits may have the same key."""
     rows = np.zeros(len(hashes), ROW)
-    rows["hash"], rows["check"] = hashes["hash"], hashes["check"] ^ code_of(split)
+    rows["hash"] = hashes["hash"]
+    rows["check"] = hashes["check"] ^ code_of(split)
     return rows
 
 
 def rows_of(candidates: np.ndarray) -> np.ndarray:
     rows = np.zeros(len(candidates), ROW)
-    rows["hash"], rows["check"] = candidates["row_hash"], candidates["row_check"]
+    rows["hash"] = candidates["row_hash"]
+    rows["check"] = candidates["row_check"]
     return rows
 
 
 def candidates_of(rows: np.ndarray, signatures: np.ndarray, split: str, is_training: bool) -> np.ndarray:
     """For new rows of one split, given their names."""
     made = pointers.narrowed(rows, CANDIDATE)
-    made["row_hash"], made["row_check"], made["signature"] = rows["hash"], rows["check"], signatures
-    made["split"], made["is_training"], made["is_new"] = code_of(split), is_training, True
+    made["row_hash"] = rows["hash"]
+    made["row_check"] = rows["check"]
+    made["signature"] = signatures
+    made["split"] = code_of(split)
+    made["is_training"] = is_training
+    made["is_new"] = True
     return made
 
 
@@ -115,10 +121,14 @@ def matches_of(candidates: np.ndarray, twins: np.ndarray, differences: np.ndarra
     made = np.zeros(len(candidates), MATCH)
     for name in ("file", "offset", "length", "row"):
         made[name] = twins[name]
-    made["hash"], made["check"] = candidates["row_hash"], candidates["row_check"]
-    made["other_hash"], made["other_check"] = twins["row_hash"], twins["row_check"]
-    made["twin_split"], made["twin_label_digest"] = twins["split"], twins["label_digest"]
-    made["difference"], made["is_leak"] = differences, candidates["split"] != twins["split"]
+    made["hash"] = candidates["row_hash"]
+    made["check"] = candidates["row_check"]
+    made["other_hash"] = twins["row_hash"]
+    made["other_check"] = twins["row_check"]
+    made["twin_split"] = twins["split"]
+    made["twin_label_digest"] = twins["label_digest"]
+    made["difference"] = differences
+    made["is_leak"] = candidates["split"] != twins["split"]
     return made
 
 

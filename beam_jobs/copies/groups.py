@@ -60,7 +60,8 @@ def find_shared(groups: Range) -> Iterator[Sent]:
         for chunk in groups.chunks(BANDS):
             opened = chunk.compress(shared.take(np.searchsorted(shared, chunk["hash"]), mode="clip") == chunk["hash"])
             rows = np.zeros(len(opened), entries.ROW)
-            rows["hash"], rows["check"] = opened["check"], opened["row_check"]
+            rows["hash"] = opened["check"]
+            rows["check"] = opened["row_check"]
             yield OPEN, rows
 
 
@@ -77,7 +78,8 @@ def compare(likeness: Likeness, groups: Range) -> Iterator[Sent]:
 def _bands(likeness: Likeness, candidates: np.ndarray) -> np.ndarray:
     bands = likeness.bands(candidates["signature"])
     made = np.zeros(bands.shape, _BAND)
-    made["hash"], made["check"] = bands, candidates["row_hash"][:, None]
+    made["hash"] = bands
+    made["check"] = candidates["row_hash"][:, None]
     made["row_check"] = candidates["row_check"][:, None]
     return made.ravel()
 
@@ -88,7 +90,9 @@ def _heads(groups: Range, most: int) -> np.ndarray:
     for chunk in groups.chunks(MEMBERS):
         heads = heads.plus(Keyed.fetched(groups.staging, chunk))
         order = heads.ranking(["hash", "split"])
-        bands, splits, places = heads.entries["hash"][order], heads.entries["split"][order], np.arange(len(order))
+        bands = heads.entries["hash"][order]
+        splits = heads.entries["split"][order]
+        places = np.arange(len(order))
         is_first = np.append(True, (bands[1:] != bands[:-1]) | (splits[1:] != splits[:-1]))
         heads = heads.take(order[places - np.maximum.accumulate(places * is_first) < most])
     return heads.entries
@@ -97,10 +101,13 @@ def _heads(groups: Range, most: int) -> np.ndarray:
 def _with_heads(chunk: np.ndarray, heads: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Places in `chunk` and in `heads`: each member with the first head of its band, then the second, and so on."""
     bands = np.ascontiguousarray(heads["hash"])
-    theirs, stops = np.searchsorted(bands, chunk["hash"], "left"), np.searchsorted(bands, chunk["hash"], "right")
+    theirs = np.searchsorted(bands, chunk["hash"], "left")
+    stops = np.searchsorted(bands, chunk["hash"], "right")
     ours = np.arange(len(chunk))
     while (is_left := theirs < stops).any():
-        ours, theirs, stops = ours[is_left], theirs[is_left], stops[is_left]
+        ours = ours[is_left]
+        theirs = theirs[is_left]
+        stops = stops[is_left]
         yield ours, theirs
         theirs = theirs + 1
 
@@ -113,7 +120,9 @@ def _compared(
     likeness: Likeness, chunk: np.ndarray, heads: np.ndarray, may_stay: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Which members would give way to a head, and their matches with the heads that `may_stay`."""
-    is_open, is_behind, matches = np.zeros(len(chunk), bool), np.ones(len(chunk), bool), [np.zeros(0, MATCH)]
+    is_open = np.zeros(len(chunk), bool)
+    is_behind = np.ones(len(chunk), bool)
+    matches = [np.zeros(0, MATCH)]
     for places, theirs in _with_heads(chunk, heads):
         is_needed = may_stay[theirs] | ~is_open[places] | (chunk["row_hash"][places] == heads["row_hash"][theirs])
         places, theirs = places[is_needed], theirs[is_needed]

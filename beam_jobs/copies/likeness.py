@@ -38,7 +38,8 @@ class Likeness:
         salts = mixed(np.arange(1, len(places) + 1, dtype=np.uint64))
         bands = np.empty((len(signatures), len(places) + 1), np.uint64)
         for start in range(0, len(signatures), _ROWS_AT_ONCE):
-            some, own = signatures[start : start + _ROWS_AT_ONCE], bands[start : start + _ROWS_AT_ONCE]
+            some = signatures[start : start + _ROWS_AT_ONCE]
+            own = bands[start : start + _ROWS_AT_ONCE]
             padded = np.zeros((len(some), len(places), _MOST_BAND_BYTES), np.uint8)
             padded[..., : places.shape[1]] = some.take(places, axis=1)
             halves = padded.view(np.uint64)
@@ -81,7 +82,8 @@ class BandIndex:
     """Some signatures in memory, by their bands."""
 
     def __init__(self, likeness: Likeness, signatures: np.ndarray) -> None:
-        self._likeness, self._signatures = likeness, signatures
+        self._likeness = likeness
+        self._signatures = signatures
         bands = likeness.bands(signatures)
         order = np.argsort(bands.ravel(), kind="stable")
         self._bands = bands.ravel()[order]
@@ -106,9 +108,12 @@ class BandIndex:
         for first in range(0, len(signatures), _ROWS_AT_ONCE):
             starts, stops = self.spans(signatures[first : first + _ROWS_AT_ONCE])
             ours = np.repeat(first + np.arange(len(starts)), starts.shape[1])
-            places, stops = starts.ravel(), (stops if most is None else np.minimum(stops, starts + most)).ravel()
+            places = starts.ravel()
+            stops = (stops if most is None else np.minimum(stops, starts + most)).ravel()
             while (is_left := places < stops).any():
-                ours, places, stops = ours[is_left], places[is_left], stops[is_left]
+                ours = ours[is_left]
+                places = places[is_left]
+                stops = stops[is_left]
                 theirs = self.rows[places]
                 is_near, differences = self._likeness.compare(signatures[ours], self._signatures[theirs])
                 yield ours[is_near], theirs[is_near], differences[is_near]

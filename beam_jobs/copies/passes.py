@@ -29,7 +29,8 @@ class Range:
     """The entries of one range of hashes."""
 
     def __init__(self, staging: Staging, plan: BucketPlan) -> None:
-        self.staging, self._plan = staging, plan
+        self.staging = staging
+        self._plan = plan
 
     @property
     def streams(self) -> list[Stream]:

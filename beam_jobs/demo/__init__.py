@@ -66,7 +66,8 @@ def _claim(folder: pathlib.Path, raw: pathlib.Path) -> None:
 
 def _build(folder: pathlib.Path, recipe: str, keys: dict[str, Any]) -> None:
     keys = {**keys, "expected": {}}  # Generated input has none of the real dataset's counts.
-    input, output = str(folder / "raw" / recipe), str(folder / recipe)
+    input = str(folder / "raw" / recipe)
+    output = str(folder / recipe)
     settings = [word for key, value in keys.items() for word in ("--set", f"{key}={value}")]
     print(
         f"\n$ {shlex.join(['prebatch', 'build', recipe, '--input', input, '--output', output, *settings])}", flush=True
@@ -84,7 +85,8 @@ def _read_back(folder: pathlib.Path, truth: dict[str, str]) -> None:
     print(f"  imagenet train(32): image {_shape(batch['image'])}, {batch['is_pseudo'].sum()} rows with pseudo-labels")
     print(f"  after the online ops: image {_shape(fresh)}")
 
-    validation, right = prebatch.open(folder / "imagenet", "validation"), 0
+    validation = prebatch.open(folder / "imagenet", "validation")
+    right = 0
     for batch in validation.eval(16, columns=["key", "label"]):
         real = zip(batch["key"][batch["_mask"]], batch["label"][batch["_mask"]], strict=True)
         right += sum(list(samples.CLASSES)[number] == truth[key] for key, number in real)

@@ -25,7 +25,8 @@ VALIDATION_IMAGES = 30
 
 def write_imagenet(folder: pathlib.Path) -> dict[str, str]:
     """Tars inside a tar, validation labels, a labelled list and made-up predictions. Returns each true class."""
-    rng, class_tars = np.random.default_rng(0), {}
+    rng = np.random.default_rng(0)
+    class_tars = {}
     truth: dict[str, str] = {}
     for wnid in CLASSES:
         names = [f"{wnid}_{number}.JPEG" for number in range(TRAINING_PER_CLASS)]
@@ -70,7 +71,8 @@ def _picture(rng: np.random.Generator, wnid: str) -> bytes:
 
 
 def _frame(rng: np.random.Generator, objects: int) -> bytes:
-    image, mask = np.full((128, 192, 3), 90, np.uint8), np.zeros((128, 192, 1), np.uint8)
+    image = np.full((128, 192, 3), 90, np.uint8)
+    mask = np.zeros((128, 192, 1), np.uint8)
     image[:56] = 150, 190, 230
     for number in range(1, objects + 1):
         top, left = rng.integers(45, 95), rng.integers(0, 150)

@@ -74,8 +74,11 @@ class ClassNumbers:
         none: bool = False,
         stand_for: Sequence[str] | None = None,
     ) -> None:
-        self._none, self._stand_for = none, stand_for
-        self._classes, self._spelling, self._if_ambiguous = classes, spelling, if_ambiguous
+        self._none = none
+        self._stand_for = stand_for
+        self._classes = classes
+        self._spelling = spelling
+        self._if_ambiguous = if_ambiguous
         names = list(classes or ()) if spelling != "numbers" else []
         self._exact = {name: number for number, name in enumerate(names)}
         alike = collections.Counter(map(fold, names))

@@ -194,5 +194,6 @@ def _dropped(counted: Iterable[tuple[Any, ...]], names: Sequence[str]) -> list[d
 def _make_certain(rows: np.ndarray, which: np.ndarray) -> None:
     """A true label is a soft label with all its weight on one class."""
     if TOP_LABELS in (rows.dtype.names or ()):
-        rows[TOP_LABELS][which], rows[TOP_SCORES][which] = NO_LABEL, 0
+        rows[TOP_LABELS][which] = NO_LABEL
+        rows[TOP_SCORES][which] = 0
         rows[TOP_LABELS][which, 0], rows[TOP_SCORES][which, 0] = rows["label"][which], rows["label"][which] != NO_LABEL

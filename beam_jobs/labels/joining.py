@@ -52,7 +52,8 @@ def with_pointers(batch: pa.RecordBatch, recipe: Recipe, of_documents: bool) -> 
     rows = batch.drop_columns(steering) if steering else batch
     row_pointers = pointers.of_rows(rows, recipe.seed, pointer_kind(recipe, of_documents))
     if splits.relabels(recipe):
-        row_pointers["prediction"], row_pointers["confidence"] = NO_LABEL, np.nan
+        row_pointers["prediction"] = NO_LABEL
+        row_pointers["confidence"] = np.nan
         for name in steering:
             row_pointers[_STEERING[name]] = batch[name].to_numpy(zero_copy_only=False)
     return rows, row_pointers
@@ -84,7 +85,9 @@ class Labelling:
         return splits.arrange(self.recipe, staged.records.splits)
 
     def apply(self, bucket: Bucket, arranged: dict[str, list[ShardSet]]) -> dict[Stream, np.ndarray]:
-        recipe, pseudo, by_split = self.recipe, self.recipe.pseudo_labels, bucket.of_kind(ROWS)
+        recipe = self.recipe
+        pseudo = self.recipe.pseudo_labels
+        by_split = bucket.of_kind(ROWS)
         for name, parts in arranged.items():
             if not parts[0].labelled_only:
                 bucket.refuse_duplicates(name, [part.source for part in parts])
@@ -119,7 +122,8 @@ class Labelling:
         if not splits.relabels(self.recipe):
             return rows
         bucket.refuse_unknown_classes(part.source, rows, self.classes, "prediction")
-        rows, pseudo = rows.copy(), self.recipe.pseudo_labels
+        rows = rows.copy()
+        pseudo = self.recipe.pseudo_labels
         if not part.relabelled:
             deciding.keep_true(rows)
             return rows

@@ -46,7 +46,8 @@ def read(url: str, classes: Sequence[str] | None, root: str | None = None) -> It
         numbers = ClassNumbers(classes, _LABEL_COLUMNS[label], _IF_AMBIGUOUS)
         has_confidence = table.has("confidence")
         for batch in table.batches(["key", label, "confidence"] if has_confidence else ["key", label]):
-            keys, labels = batch.keys("key"), numbers.of(batch, label)
+            keys = batch.keys("key")
+            labels = numbers.of(batch, label)
             confidence = batch.numbers("confidence") if has_confidence else np.full(len(batch), np.nan, "f4")
             batch.note_bad("confidence", (confidence < 0) | (confidence > 1), "is outside 0 to 1")
             batch.raise_first_problem()
@@ -61,7 +62,8 @@ def entries(url: str, pseudo: PseudoLabels, classes: Sequence[str] | None, seed:
 
 
 def filled(hashed: np.ndarray, batch: pa.RecordBatch, pseudo: PseudoLabels) -> np.ndarray:
-    hashed["prediction"], hashed["confidence"] = batch.column(1), batch["confidence"]
+    hashed["prediction"] = batch.column(1)
+    hashed["confidence"] = batch["confidence"]
     for name, _, shape in deciding.soft_fields(pseudo):
         hashed[name] = batch[name].flatten().to_numpy().reshape(-1, *shape)
     return hashed

@@ -93,7 +93,8 @@ def _brings_prebatch(options: Mapping[str, Any]) -> bool:
 
 def _requirements(options: Mapping[str, Any], files: Mapping[str, Sequence[str]]) -> str:
     """The user's own, and a pin for each of our libraries that those leave out."""
-    frameworks, lines = ["tensorflow", "tensorflow_transform", "keras"], _own_requirements(options)
+    frameworks = ["tensorflow", "tensorflow_transform", "keras"]
+    lines = _own_requirements(options)
     named = _names(lines)
     if any(location.startswith(HUB) for location in files.get("teacher", ())):
         frameworks.append("keras_hub")
@@ -133,7 +134,8 @@ def showing_warnings() -> Iterator[None]:
     if logging.root.manager.disable < logging.WARNING:  # Beam's logs are on show.
         yield
         return
-    logger, handler = logging.getLogger(dataflow_runner.__name__), _JobWarnings()
+    logger = logging.getLogger(dataflow_runner.__name__)
+    handler = _JobWarnings()
     logger.isEnabledFor = lambda level: level >= logging.WARNING  # type: ignore[method-assign]
     logger.addHandler(handler)
     logger.propagate = False

@@ -68,8 +68,10 @@ def estimate(job: Job, shares: list[UnitGroup]) -> Estimate:
     units = sorted(
         ((unit, share.is_unlabelled) for share in shares for unit in share.units), key=lambda pair: -pair[0].size
     )
-    result, recipe = Estimate(cores=threads.cores()), job.recipe
-    count, decoding = min(len(units), _UNITS_SAMPLED), 0.0
+    result = Estimate(cores=threads.cores())
+    recipe = job.recipe
+    count = min(len(units), _UNITS_SAMPLED)
+    decoding = 0.0
     documents: list[Sampled] = []
     for stratum in range(count):
         alike = units[stratum * len(units) // count : (stratum + 1) * len(units) // count]
@@ -145,7 +147,9 @@ def _sample(
     job: Job, source: Source, unit: Unit, is_unlabelled: bool, size: int, seconds: float, result: Estimate
 ) -> tuple[float, list[Sampled]]:
     """Adds what `size` bytes of input like this unit would give. Returns the seconds for that, and any documents."""
-    steps, started, position = prepare.Steps(job.recipe), time.perf_counter(), unit.size
+    steps = prepare.Steps(job.recipe)
+    started = time.perf_counter()
+    position = unit.size
     kept = bad = dropped = stored = 0
     documents = []
     with contextlib.closing(items.of_units(job.recipe, source, [unit], is_unlabelled)) as stream:

@@ -83,10 +83,13 @@ class Cluster:
         self._files = files
         if slurm := settings.read(runners.config_text(config), config, flags):
             commands.require_slurm()
-            self._runner, self.template, self.retries = slurm, None, True
+            self._runner = slurm
+            self.template = None
+            self.retries = True
         else:
             self._runner = beam = runners.Runner([*runners.config_flags(config), *flags], files)
-            self.template, self.retries = beam.template, not beam.is_local
+            self.template = beam.template
+            self.retries = not beam.is_local
 
     def executor(
         self, channel: Channel, show_progress: bool, input_bytes: int, judge: Judge = lambda by_phase: None

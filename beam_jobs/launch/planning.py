@@ -91,7 +91,9 @@ def plan(recipe: Recipe, source: Source, urls: list[str], output: str, force: bo
         )
     checks.enforce(recipe, warnings)
 
-    keys, files, run = registry.as_json(recipe, source), [*main.files, *extra.files], uuid.uuid4().hex
+    keys = registry.as_json(recipe, source)
+    files = [*main.files, *extra.files]
+    run = uuid.uuid4().hex
     cuts = [share.stretches for share in shares if share.stretches > 1]
     raw_input = fingerprints.of_input(recipe, files, itertools.chain(map(_described, shares), cuts))
     teacher = fingerprints.of_teacher(recipe, source, raw_input, classes)
@@ -136,7 +138,8 @@ def _with_teacher(job: Job, teacher: dict[str, Any]) -> Job:
 
 def write_plan(planned: Planned) -> list[InputTask]:
     """Empties the lists, which can name millions of files."""
-    tasks, offset = list[InputTask](), 0
+    tasks: list[InputTask] = []
+    offset = 0
     with storage.writing(planned.job.plan_file) as file:
         for share in planned.shares:
             line = json.dumps(_described(share)).encode() + b"\n"
@@ -163,7 +166,8 @@ def _with_units(shares: list[UnitGroup]) -> Iterator[tuple[InputTask, list[Unit]
 def _shares(source: Source, units: list[Unit], is_unlabelled: bool, total: int) -> Iterator[UnitGroup]:
     """Cuts large units, and joins small ones, since each task costs files and requests."""
     joined: list[Unit] = []
-    size, most = 0, cutting.task_bytes(total)
+    size = 0
+    most = cutting.task_bytes(total)
     for unit in sorted(units, key=lambda unit: -unit.size):
         if (stretches := cutting.stretch_count(source, unit, total)) > 1:
             yield UnitGroup([unit], is_unlabelled, stretches)
@@ -172,7 +176,8 @@ def _shares(source: Source, units: list[Unit], is_unlabelled: bool, total: int) 
         size += unit.size
         if size >= most:
             yield UnitGroup(joined, is_unlabelled)
-            joined, size = [], 0
+            joined = []
+            size = 0
     if joined:
         yield UnitGroup(joined, is_unlabelled)
 

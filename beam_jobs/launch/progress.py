@@ -40,7 +40,8 @@ class Heartbeats:
             is_local = storage.is_local(self._channel.folder)
             texts = map(storage.read, urls) if is_local else threads.mapped(storage.read, urls, _READS_AT_ONCE)
             for file, text in zip(news, texts, strict=True):
-                thread, diary = storage.name(file.url).partition(".")[0], json.loads(text)
+                thread = storage.name(file.url).partition(".")[0]
+                diary = json.loads(text)
                 self._files[file.url] = file
                 if thread not in self._diaries or diary["writes"] > self._diaries[thread]["writes"]:
                     self._diaries[thread] = diary

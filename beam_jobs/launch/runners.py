@@ -111,7 +111,9 @@ class Runner:
         if self._workers < 0:
             raise UsageError(f"--direct_num_workers must be 0, for all cores, or more, not {self._workers}.")
         self._result: Any = None
-        self._given, self._files, self._is_dataflow = given, files, kind == "dataflow"
+        self._given = given
+        self._files = files
+        self._is_dataflow = kind == "dataflow"
         if self._is_dataflow:
             dataflow.check(given, files)
         elif kind == "portable" and given["job_endpoint"]:
@@ -146,7 +148,8 @@ class Runner:
         if self._is_dataflow:
             return PipelineOptions([*self._flags, *dataflow.installing_flags(self._given, self._files, scratch)])
         # As a flag, a job server's own switch takes no value, and turns its default round.
-        flags, switches = [], {}
+        flags = []
+        switches = {}
         for flag in self._flags:
             switch = re.fullmatch(r"--(\w+)=(true|false)", flag)
             if switch and switch[1] not in self._given:

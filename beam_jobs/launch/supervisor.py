@@ -16,7 +16,8 @@ _to_parent: int | None = None
 def supervised(command: Callable[[], int]) -> int:
     """Returns the exit status, in the child and then in the parent. Call it before any thread has started."""
     global _to_parent
-    (from_child, to_parent), (lifeline, held) = os.pipe(), os.pipe()
+    from_child, to_parent = os.pipe()
+    lifeline, held = os.pipe()
     if child := os.fork():
         os.close(to_parent)
         return _wait(child, from_child)

@@ -13,7 +13,8 @@ from collections.abc import Iterator
 @contextlib.contextmanager
 def process_restored() -> Iterator[None]:
     path, environment = sys.path.copy(), os.environ.copy()
-    handlers, level = logging.root.handlers.copy(), logging.root.level
+    handlers = logging.root.handlers.copy()
+    level = logging.root.level
     is_main = threading.current_thread() is threading.main_thread()
     on_signals = {number: signal.getsignal(number) for number in signal.valid_signals()} if is_main else {}
     try:

@@ -27,13 +27,16 @@ class Watcher:
     """Lets workers start, and follows them. The caller holds the output folder, and clears the channel's afterwards."""
 
     def __init__(self, channel: Channel, show_progress: bool, judge: Judge) -> None:
-        self.channel, self.heartbeats = channel, Heartbeats(channel)
+        self.channel = channel
+        self.heartbeats = Heartbeats(channel)
         self.pause = channel.interval  # Seconds until the next look is worth its cost.
-        self._display, self._judge = Display(show_progress), judge
+        self._display = Display(show_progress)
+        self._judge = judge
 
     def __enter__(self) -> Self:
         folder = self.channel.folder
-        output, name = storage.parent(storage.parent(folder)), storage.name(folder)
+        output = storage.parent(storage.parent(folder))
+        name = storage.name(folder)
         storage.remove_all(file.url for file in locks.of_other_runs(output, name, signals.GO))  # Of dead launchers.
         self.channel.start()
         supervisor.tell(folder)
@@ -58,7 +61,9 @@ class Watcher:
 
 def run(runner: Runner, watcher: Watcher, construct: Callable[[Any], None], input_bytes: int) -> None:
     """`construct` fills a Beam pipeline."""
-    channel, heartbeats, errors = watcher.channel, watcher.heartbeats, list[BaseException]()
+    channel = watcher.channel
+    heartbeats = watcher.heartbeats
+    errors: list[BaseException] = []
 
     def work() -> None:
         for attempts_left in reversed(range(_ATTEMPTS if runner.is_portable else 1)):
@@ -95,7 +100,8 @@ def run(runner: Runner, watcher: Watcher, construct: Callable[[Any], None], inpu
 @contextlib.contextmanager
 def _lost_workers() -> Iterator[list[BaseException]]:
     """The local runner tells of a worker process that dies only by letting its own threads die, with tracebacks."""
-    lost, before = list[BaseException](), threading.excepthook
+    lost: list[BaseException] = []
+    before = threading.excepthook
 
     def hook(failure: Any) -> None:
         files = [frame.filename for frame in traceback.extract_tb(failure.exc_traceback)]

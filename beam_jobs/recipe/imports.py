@@ -30,7 +30,8 @@ class Imports(NamedTuple):
 
     def needed_by(self, path: str) -> set[str]:
         """`path`, and the files that it imports, directly or not."""
-        needed, waiting = {path}, [path]
+        needed = {path}
+        waiting = [path]
         while waiting:
             new = self.files[waiting.pop()].imports - needed
             needed |= new
@@ -48,7 +49,8 @@ def reached_from(modules: Sequence[str], folder: str | None = None) -> Imports:
     Example:
         paths = sorted(imports.reached_from(["my_filters"]).files)
     """
-    own_package, reached = modules[0].partition(".")[0], Imports({}, {})
+    own_package = modules[0].partition(".")[0]
+    reached = Imports({}, {})
 
     def own_files(names: Iterable[str]) -> dict[str, str]:
         by_path = {}

@@ -51,7 +51,8 @@ def of(path: str) -> Code:
     """
     plugin = inspect.unwrap(plugins.load(path))
     plugin = getattr(plugin, "func", plugin)
-    defining, named = inspect.getmodule(plugin), plugins.module_named_by(path)
+    defining = inspect.getmodule(plugin)
+    named = plugins.module_named_by(path)
     members = vars(plugin).values() if isinstance(plugin, type) else [plugin]
     functions = [member for member in members if inspect.isfunction(member)]
     file = _file_of(defining)
@@ -93,7 +94,8 @@ def _modules_of(values: list[Any]) -> set[str]:
 
 
 def _globals_used(functions: list[FunctionType]) -> dict[str, Any]:
-    used, waiting = {}, list(functions)
+    used = {}
+    waiting = list(functions)
     while waiting:
         function = waiting.pop()
         for name in _names_in(function.__code__):
@@ -154,7 +156,8 @@ def _is_as_imported(reached: Imports) -> bool:
 
 @functools.cache
 def _of_package(place: str) -> str:
-    digest, root = xxhash.xxh3_64(), pathlib.Path(place)
+    digest = xxhash.xxh3_64()
+    root = pathlib.Path(place)
     for file in [root] if root.is_file() else sorted(root.rglob("*.py")):  # A package may name a folder that is absent.
         digest.update(file.read_bytes())
     return digest.hexdigest()

@@ -102,7 +102,8 @@ def overridden(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[
 
 def _check(root: yaml.Node | None, where: str) -> None:
     """Refuses a repeated key, of which YAML would keep the last without a word, and aliases that multiply."""
-    pending, seen = [root], 0
+    pending = [root]
+    seen = 0
     while pending:
         node = pending.pop()
         seen += 1

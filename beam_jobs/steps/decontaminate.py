@@ -93,10 +93,12 @@ def _too_short(named: str) -> InputError:
 
 
 def _of_splits(job: Job, task: InputTask, report: Report) -> Iterator[Grams]:
-    source, units = job.source(task), job.units(task)
+    source = job.source(task)
+    units = job.units(task)
     if not units:  # No record starts in its stretch of a file.
         return
-    wanted, json_columns = splits.benchmark_sources(job.recipe), source.json_columns(units[0])
+    wanted = splits.benchmark_sources(job.recipe)
+    json_columns = source.json_columns(units[0])
     with contextlib.closing(items.of_units(job.recipe, source, units, False)) as stream:
         for item in stream:
             report(min(item.position, task.size))

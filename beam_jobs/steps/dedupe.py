@@ -46,8 +46,11 @@ def entries(
 ) -> np.ndarray:
     """An entry for each row, from its value's digest, its pointer, its length in tokens and its label's digest."""
     made = pointers.of_digests(of_values, _VALUE)
-    made["key_hash"], made["key_check"], made["tokens"] = of_rows["hash"], of_rows["check"], tokens
-    made["label_digest"], made["copies"] = labels, 1
+    made["key_hash"] = of_rows["hash"]
+    made["key_check"] = of_rows["check"]
+    made["tokens"] = tokens
+    made["label_digest"] = labels
+    made["copies"] = 1
     return made
 
 
@@ -64,13 +67,15 @@ class PieceValues:
         for split, parts in self._found.items():
             digests = pointers.joined([digests for _, digests in parts])
             order = pointers.shuffle_order(digests)
-            digests, keys = digests.take(order), pa.concat_arrays([keys for keys, _ in parts]).take(order)
+            digests = digests.take(order)
+            keys = pa.concat_arrays([keys for keys, _ in parts]).take(order)
             contested = _contested(digests)
             ranked, is_first = _ranked(digests, contested, keys.take(contested), by_label=True)
             digests["copies"][ranked[is_first]] = np.diff(np.flatnonzero(is_first), append=len(ranked))
             stays = _all_but(len(digests), ranked[~is_first])
             writer.add_entries(Stream(DUPLICATE, split), _losers(digests[~stays], split, writer.staged.tally))
-            digests, keys = digests[stays], keys.filter(stays)
+            digests = digests[stays]
+            keys = keys.filter(stays)
             digests["size"] = pc.binary_length(keys).to_numpy()
             writer.add_rows(Stream(VALUES, split), pa.record_batch([keys], pieces.KEYS), digests)
 
@@ -95,10 +100,8 @@ class FindDuplicates:
             ranked, is_first = _ranked(digests, contested, keys, by_label=False)
             _count_conflicts(bucket, split, digests[ranked], is_first)
             stays = _all_but(len(digests), ranked[~is_first])
-            made[Stream(DUPLICATE, split)], winners[split] = (
-                _losers(digests[~stays], split, bucket.tally),
-                digests[stays],
-            )
+            made[Stream(DUPLICATE, split)] = _losers(digests[~stays], split, bucket.tally)
+            winners[split] = digests[stays]
         training = splits.training_sources(self.recipe)
         if self.recipe.evaluation_overlap == "report" and self.recipe.near_dedupe == self.recipe.dedupe:
             return made  # `near_dedupe` will count the equal rows too.
@@ -107,7 +110,8 @@ class FindDuplicates:
             for other in winners.keys() - training:
                 ours, theirs = pointers.find(winners[split], winners[other])
                 overlaps[ours] = True
-                shown, equals = winners[split][ours[:EXAMPLES_SHOWN]], winners[other][theirs[:EXAMPLES_SHOWN]]
+                shown = winners[split][ours[:EXAMPLES_SHOWN]]
+                equals = winners[other][theirs[:EXAMPLES_SHOWN]]
                 keys = _keys(bucket, split, shown), _keys(bucket, other, equals)
                 count_overlaps(bucket.tally, split, other, len(ours), shown["hash"], zip(*keys, strict=True))
             if self.recipe.evaluation_overlap != "report":
@@ -265,5 +269,6 @@ def _count_conflicts(bucket: Bucket, split: str, ranked: np.ndarray, is_first: n
 def _losers(copies: np.ndarray, split: str, tally: Tally) -> np.ndarray:
     count_tokens(tally, split, copies)
     losers = np.zeros(len(copies), _LOSER)
-    losers["hash"], losers["check"] = copies["key_hash"], copies["key_check"]
+    losers["hash"] = copies["key_hash"]
+    losers["check"] = copies["key_check"]
     return losers

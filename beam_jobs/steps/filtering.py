@@ -41,9 +41,11 @@ class Filter(NamedTuple):
 def loaded(entries: Sequence[str], others: Sequence[str]) -> list[Filter]:
     """A filter counts under its function's name, or under its whole entry if one of these or the `others` shares it."""
     calls = {entry: filter_calls.call_of(entry) for entry in (*entries, *others)}
-    uses, filters = collections.Counter(call.name for call in calls.values()), []
+    uses = collections.Counter(call.name for call in calls.values())
+    filters = []
     for entry in dict.fromkeys(entries):
-        call, function = calls[entry], plugins.load(filter_calls.path_of(entry))
+        call = calls[entry]
+        function = plugins.load(filter_calls.path_of(entry))
         if not callable(function):
             raise UsageError(f"The filter {entry} must be a function, not a {type(function).__name__}.")
         try:

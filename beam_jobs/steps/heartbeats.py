@@ -28,7 +28,8 @@ class _Diary:
     """What one thread has done for one channel."""
 
     def __init__(self, channel: Channel) -> None:
-        self.channel, self.process = channel, os.getpid()
+        self.channel = channel
+        self.process = os.getpid()
         self.stem = storage.join(channel.folder, uuid.uuid4().hex)
         self.phases: dict[str, dict[str, Any]] = {}
         self._writes = 0
@@ -50,7 +51,8 @@ class Heartbeat:
         diary = getattr(_of_thread, "diary", None)
         if diary is None or (diary.channel.folder, diary.process) != (channel.folder, os.getpid()):
             diary = _of_thread.diary = _Diary(channel)
-        self._channel, self._diary = channel, diary
+        self._channel = channel
+        self._diary = diary
         fresh = {"total": total, "began": time.time(), "bad": {}, **dict.fromkeys(SUMMED, 0)}
         self._sums = diary.phases.setdefault(phase, fresh)
         what = f"{phase.partition('.')[0].lower()} rows"

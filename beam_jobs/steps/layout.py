@@ -87,7 +87,8 @@ def lay_out(job: Job, staged: Staged) -> Layout:
 
 def _side_fields(pointer: np.dtype) -> tuple[tuple[str, ...], ...]:
     """Documents get their hashes at once, so that removing one from a large dataset writes little."""
-    names, fields = pointer.names or (), list[tuple[str, ...]]()
+    names = pointer.names or ()
+    fields: list[tuple[str, ...]] = []
     if joining.VALUE_FIELDS[0] in names:
         fields.append(joining.VALUE_FIELDS)
     if joining.SIGNATURE_FIELD in names:
@@ -120,7 +121,8 @@ def quarantined(staged: Staged, parts: list[ShardSet]) -> int:
 def _unmatched(recipe: Recipe, staged: Staged) -> list[str]:
     warnings = []
     for name in joining.LISTS:
-        matched, unmatched = staged.tally.counts[name, "matched"], staged.tally.counts[name, "unmatched"]
+        matched = staged.tally.counts[name, "matched"]
+        unmatched = staged.tally.counts[name, "unmatched"]
         if unmatched:
             url = getattr(recipe, name)
             keys = keylists.read_keys(url)

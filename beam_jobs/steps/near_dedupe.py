@@ -38,7 +38,8 @@ def candidates(
     """An entry for each row, from its pointer, its length in tokens and its label's digest."""
     is_training = split in splits.training_sources(recipe)
     made = entries.candidates_of(entries.rows_of_keys(of_rows, split), of_rows[SIGNATURE_FIELD], split, is_training)
-    made["tokens"], made["label_digest"] = tokens, labels
+    made["tokens"] = tokens
+    made["label_digest"] = labels
     return made
 
 
@@ -55,7 +56,8 @@ class ListLosers:
         return staged.records.splits
 
     def apply(self, bucket: Bucket, names: list[str]) -> dict[Stream, np.ndarray]:
-        drops_leaks, made = self.recipe.evaluation_overlap != "report", {}
+        drops_leaks = self.recipe.evaluation_overlap != "report"
+        made = {}
         matches = bucket.entries.get(MATCHES, np.zeros(0, MATCH))
         is_second = matches["is_leak"] != drops_leaks  # A match by which the row is dropped comes first.
         order = matches["other_hash"], matches["difference"], is_second, matches["check"], matches["hash"]
@@ -66,7 +68,8 @@ class ListLosers:
         for split in names:
             is_own = rows["split"] == entries.code_of(split)
             for reason, fits in ((NEAR_DUPLICATE, ~matches["is_leak"]), (IN_EVALUATION, matches["is_leak"])):
-                some, their_matches = rows.compress(is_own & fits), matches.compress(is_own & fits)
+                some = rows.compress(is_own & fits)
+                their_matches = matches.compress(is_own & fits)
                 if reason == NEAR_DUPLICATE:
                     _count_conflicts(bucket, split, some, their_matches)
                 else:

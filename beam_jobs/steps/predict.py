@@ -82,7 +82,8 @@ def _model(job: Job, earlier_table: str | None) -> ModelPlan:
 
 def _earlier_table(job: Job) -> str | None:
     """That of the dataset which this build replaces, if the same model made it in the same way."""
-    there, own = current(job.output, overwrite=True), job.provenance["teacher"]
+    there = current(job.output, overwrite=True)
+    own = job.provenance["teacher"]
     theirs = there.provenance.get("teacher", {}) if there else {}
     is_alike = theirs.get("model") == own["model"] and not own.get("forced")
     return storage.join(job.output, theirs["predictions"]) if is_alike else None
@@ -96,7 +97,8 @@ class _RawInput:
         return storage.name(part(self.job, task.number))
 
     def predicted(self, task: InputTask, model: Remembering, report: Report) -> Iterator[Predicted]:
-        units, count = self.job.units(task), 0
+        units = self.job.units(task)
+        count = 0
         if not units:
             return
         report(0, what=items.name_of(units))
@@ -156,10 +158,12 @@ def _look(
 
 def _decoded(rows: pa.RecordBatch) -> pa.RecordBatch:
     """Lossy codecs are for images of one shape."""
-    spec, arrays = spec_of(rows.schema), rows.columns
+    spec = spec_of(rows.schema)
+    arrays = rows.columns
     for number, (name, column) in enumerate(spec.items()):
         if column.codec:
-            images, decode = np.empty((len(rows), *column.shape), column.dtype), codecs.row_decoder(column)
+            images = np.empty((len(rows), *column.shape), column.dtype)
+            decode = codecs.row_decoder(column)
             for frame, image in zip(rows[name].to_pylist(), images, strict=True):
                 decode(frame, image)
             spec[name] = Column(column.dtype, column.shape)

@@ -65,7 +65,8 @@ class Steps:
     """A recipe's offline work on examples. Making one checks it. `json_columns` are the source's."""
 
     def __init__(self, recipe: Recipe, json_columns: Sequence[str] = (), grams: Grams | None = None) -> None:
-        self._recipe, self._traits = recipe, TraitFinder(recipe, json_columns, grams)
+        self._recipe = recipe
+        self._traits = TraitFinder(recipe, json_columns, grams)
         self._filters = filtering.loaded(recipe.filters, recipe.filters_after_preprocess)
         self._late_filters = filtering.loaded(recipe.filters_after_preprocess, recipe.filters)
         self._record_bytes = _GROUP_BYTES  # Decoded, as last seen. Small files can decode to huge rows.
@@ -128,12 +129,15 @@ class Steps:
             if isinstance(item, _Row):
                 size += max(item.size, self._kept_bytes, _GROUP_BYTES // _GROUP_ROWS)
             elif isinstance(item, Record):
-                records, size = records + 1, size + max(item.size, self._record_bytes)
+                records = records + 1
+                size = size + max(item.size, self._record_bytes)
             else:
                 size += _GROUP_BYTES if self._encoders else 8 * item.table.get_total_buffer_size()
             if records == _GROUP_RECORDS or size >= _GROUP_BYTES:
                 yield group
-                group, records, size = [], 0, 0
+                group = []
+                records = 0
+                size = 0
         if group:
             yield group
 
@@ -192,10 +196,8 @@ class Steps:
         labels = value_digests.of_labels(batch)
         if self._recipe.dedupe:
             entries = dedupe.entries((one.digest for one in traits), row_pointers, tokens, labels)
-            row_pointers[joining.VALUE_FIELDS[0]], row_pointers[joining.VALUE_FIELDS[1]] = (
-                entries["hash"],
-                entries["check"],
-            )
+            row_pointers[joining.VALUE_FIELDS[0]] = entries["hash"]
+            row_pointers[joining.VALUE_FIELDS[1]] = entries["check"]
             prepared.values.append((split, batch["key"], entries))
         if self._recipe.near_dedupe:
             row_pointers[joining.SIGNATURE_FIELD] = signatures_of(traits)
@@ -220,7 +222,8 @@ def _tokenised(
     kept = np.ones(len(batch), bool)
     files = {key: item.file for item in group for key in _keys_of(item)} if bad else {}
     for row, reason in sorted((filtered | bad).items()):
-        key, kept[row] = batch["key"][row].as_py(), False
+        key = batch["key"][row].as_py()
+        kept[row] = False
         prepared.dropped.append(Dropped(split, key, files.get(key, ""), reason, row in bad, tokens=int(lengths[row])))
     prepared.tally.counts[split, TOKENS_READ] += int(lengths.sum())
     prepared.tally.counts[split, TOKENS_FILTERED] += int(lengths[~kept].sum())

@@ -31,7 +31,9 @@ def publish(job: Job, written: Written) -> Any:
     """Gives the dataset's fingerprint or, for an append, which publishes by itself, the manifest."""
     if not job.addition:
         job.channel.check()  # Stops here if the launcher has given up.
-    staged, notes, files = written.layout.staged, written.layout.notes, written.files
+    staged = written.layout.staged
+    notes = written.layout.notes
+    files = written.files
     described = {}
     for name, parts in notes.splits.items():
         described[name], index = _describe(job, written, name, parts)
@@ -87,16 +89,19 @@ def publish(job: Job, written: Written) -> Any:
 
 
 def _describe(job: Job, written: Written, name: str, parts: list[ShardSet]) -> tuple[Split, StoredFile]:
-    staged, names = written.layout.staged, [part.name for part in parts]
+    staged = written.layout.staged
+    names = [part.name for part in parts]
     split, index = job.write.split(written, name, [part for part in names if part in written.receipts])
-    filtered, quarantined = layout.filtered(staged, parts), layout.quarantined(staged, parts)
+    filtered = layout.filtered(staged, parts)
+    quarantined = layout.quarantined(staged, parts)
     read = split.examples + sum(filtered.values()) + quarantined
     split = dataclasses.replace(split, read=read, filtered=filtered, quarantined=quarantined)
     if job.packs:
         split = dataclasses.replace(split, packing=pack.accounts(name, split, names, staged))
     elif not parts[0].labelled_only and read != sum(staged.records.read(part.source) for part in parts):
         raise lost_rows(name)
-    labels, steps = dict(split.labels), Steps(job.recipe)
+    labels = dict(split.labels)
+    steps = Steps(job.recipe)
     if job.recipe.pseudo_labels and parts[0].relabelled and not parts[0].labelled_only:
         labels |= deciding.figures(staged.tally, names)
     described = dataclasses.replace(

@@ -34,7 +34,8 @@ class ScanFiles:
         return task.number, scan
 
     def finish(self, planned: list[InputTask], results: Iterable[tuple[int, cutting.Scan]]) -> list[InputTask]:
-        scans, by_file = dict(results), collections.defaultdict[int, list[InputTask]](list)
+        scans = dict(results)
+        by_file = collections.defaultdict[int, list[InputTask]](list)
         for task in self.tasks(planned):
             by_file[task.offset].append(task)
         tasks = [task for task in planned if not task.stretch]

@@ -34,7 +34,8 @@ class StageSideKeys:
     title = "Matching"
 
     def tasks(self, staged: Staged) -> list[SideTask]:
-        recipe, tables = self.job.recipe, list[str]()
+        recipe = self.job.recipe
+        tables: list[str] = []
         if recipe.pseudo_labels and recipe.pseudo_labels.table:
             tables = [file.url for file in prediction_tables.files(recipe.pseudo_labels.table)]
         elif recipe.pseudo_labels and recipe.pseudo_labels.teacher:

@@ -29,7 +29,8 @@ class Stopped(Exception):
 @functools.cache
 def code_version() -> str:
     """A checksum of prebatch's own code, which changes whenever a version number should have."""
-    root, digest = pathlib.Path(__file__).parents[2], xxhash.xxh3_64()
+    root = pathlib.Path(__file__).parents[2]
+    digest = xxhash.xxh3_64()
     for file in sorted(file for package in _PACKAGES for file in (root / package).rglob("*.py")):
         digest.update(file.read_bytes())
     return digest.hexdigest()

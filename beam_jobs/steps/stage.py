@@ -71,12 +71,15 @@ class _TaskWatch:
     """Reports on a task, and fails it as soon as it alone has too many bad records."""
 
     def __init__(self, job: Job, task: InputTask, report: Report) -> None:
-        self._recipe, self._task = job.recipe, task
+        self._recipe = job.recipe
+        self._task = task
         self._runs_plugins = bool(job.recipe.plugins)
         pseudo = job.recipe.pseudo_labels
         self._may_lose_rows = bool(job.recipe.dedupe or job.recipe.near_dedupe or (pseudo and pseudo.selects))
-        self._report, self._position = report, (0, 0)
-        self._records, self._staged = RecordCounts(), 0
+        self._report = report
+        self._position = (0, 0)
+        self._records = RecordCounts()
+        self._staged = 0
 
     def begin(self, unit: Unit) -> None:
         """A user's code may crash the process, and then only the heartbeat can say where."""
@@ -139,11 +142,13 @@ def _write_piece(job: Job, task: InputTask, groups: Iterator[Prepared], first: i
 
 def _prepared(job: Job, task: InputTask, units: list[Unit], skip: int, progress: _TaskWatch) -> Generator[Prepared]:
     """A task too large to leave to one core, such as a lone gzip stream, gets a reader and decoder threads."""
-    source, decoders = job.source(task), job.decoder_threads(task)
+    source = job.source(task)
+    decoders = job.decoder_threads(task)
     steps = prepare.Steps(job.recipe, source.json_columns(units[0]), decontaminate.grams_of(job))
     stream = items.of_units(job.recipe, source, units, task.is_unlabelled, progress.begin, job.addition)
     counted = _Counted(itertools.islice(steps.singly(stream), skip, None))
-    groups, work = steps.grouped(counted), functools.partial(steps.prepare, source)
+    groups = steps.grouped(counted)
+    work = functools.partial(steps.prepare, source)
     with contextlib.ExitStack() as stack:
         if decoders < 2:
             results: Iterator[Prepared] = (work(group) for group in groups)
@@ -162,7 +167,9 @@ class _Counted:
     """Counts records as they are read, apart from all that is done with them."""
 
     def __init__(self, stream: Iterable[Item]) -> None:
-        self._stream, self.records, self.has_ended = stream, 0, False
+        self._stream = stream
+        self.records = 0
+        self.has_ended = False
 
     def __iter__(self) -> Iterator[Item]:
         for item in self._stream:

@@ -35,7 +35,8 @@ _SIDE_ARRAYS = {
 def recorded(job: Job, written: Written, described: dict[str, Split]) -> tuple[State, dict[str, StoredFile]]:
     """The table's state, and the indexes that only it needs."""
     arranged: dict[str, list[ShardSet]] = written.layout.notes.splits
-    state, indexes = State([], {}, notes={CODE: job.code} if job.code else {}), {}
+    state = State([], {}, notes={CODE: job.code} if job.code else {})
+    indexes = {}
     segments = {parts[0].name: described[name].all_segments()[0] for name, parts in arranged.items() if not parts[1:]}
 
     def row_set(part: str, source: str, purpose: Purpose) -> RowSet:
@@ -57,7 +58,8 @@ def recorded(job: Job, written: Written, described: dict[str, Split]) -> tuple[S
                 made[part.source, purpose] = row_set(listing, part.source, purpose)
     state.row_sets = list(made.values())
     if job.packs:
-        sources, tally = dict.fromkeys(source for source, _ in made), written.layout.staged.tally
+        sources = dict.fromkeys(source for source, _ in made)
+        tally = written.layout.staged.tally
         state.packs = [row_set(source, source, Purpose.PACKED) for source in sources]
         state.notes[packs.COUNTS] = {source: pack.counts_of(tally, [source]) for source in sources}
         for plan in state.splits.values():

@@ -32,7 +32,9 @@ class TraitFinder:
     """`json_columns` are the source's. Without `grams`, no text is taken to quote a benchmark."""
 
     def __init__(self, recipe: Recipe, json_columns: Sequence[str], grams: Grams | None) -> None:
-        self._recipe, self._json_columns, self._grams = recipe, json_columns, grams
+        self._recipe = recipe
+        self._json_columns = json_columns
+        self._grams = grams
         self._training = splits.training_sources(recipe)
 
     def of_example(self, example: Mapping[str, Any], split: str) -> Traits:
@@ -52,7 +54,8 @@ class TraitFinder:
         return self._with_words(digests, _Columns(batch, self._json_columns), split)
 
     def _with_words(self, digests: list[bytes], columns: "_Columns", split: str) -> list[Traits]:
-        signatures, quotes = [b""] * len(digests), {}
+        signatures = [b""] * len(digests)
+        quotes = {}
         if self._recipe.near_dedupe:
             signatures = list(map(np.ndarray.tobytes, columns.signatures(self._recipe.near_dedupe)))
         if self._grams and split in self._training:
@@ -99,9 +102,11 @@ class _Columns:
     """Splits a column into words only once."""
 
     def __init__(self, columns: pa.RecordBatch | dict[str, list[Any]], json_columns: Sequence[str]) -> None:
-        self._columns, self._json_columns = columns, json_columns
+        self._columns = columns
+        self._json_columns = json_columns
         self.names = list(columns) if isinstance(columns, dict) else columns.schema.names
-        self._texts, self._words = dict[str, list[bytes]](), dict[str, texts.Words]()
+        self._texts: dict[str, list[bytes]] = {}
+        self._words: dict[str, texts.Words] = {}
 
     def signatures(self, name: str) -> np.ndarray:
         if name not in self.names:

@@ -23,11 +23,13 @@ class Crops:
 
     def __init__(self, stored: np.dtype, pixels: str, reuse: bool) -> None:
         self.delivered = np.dtype([("image", pixels, (SIDE, SIDE, 3)), ("label", np.int32)])
-        self._stored, self._reuse = stored, reuse
+        self._stored = stored
+        self._reuse = reuse
         draws = Draws.start(np, 0, 0, np.arange(_DRAWS), 0, 0, ())
         boxes = random_box(np, draws, *stored["image"].shape[:2], BoxLimits())
         flips = np.random.default_rng(0).integers(2, size=_DRAWS)
-        self._draws, self._used = np.column_stack([*boxes, flips]).tolist(), 0
+        self._draws = np.column_stack([*boxes, flips]).tolist()
+        self._used = 0
         self._batch: np.ndarray | None = None
 
     def __call__(self, records: Sequence[Any]) -> np.ndarray:
@@ -35,7 +37,8 @@ class Crops:
         batch = np.empty(BATCH, self.delivered) if self._batch is None else self._batch
         self._batch = batch if self._reuse else None
         small = np.empty((SIDE, SIDE, 3), np.uint8)
-        numbers, self._used = itertools.count(self._used), self._used + BATCH
+        numbers = itertools.count(self._used)
+        self._used = self._used + BATCH
         for at, (record, out) in enumerate(zip(records, batch["image"], strict=True)):
             row = np.frombuffer(record, self._stored)
             top, left, height, width, flip = self._draws[next(numbers) % _DRAWS]

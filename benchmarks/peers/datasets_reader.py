@@ -20,5 +20,6 @@ def write(rows: np.ndarray, folder: pathlib.Path, photos: pathlib.Path) -> None:
 
 
 def batches(folder: pathlib.Path, dtype: np.dtype, pixels: str | None) -> Batches:
-    dataset, batcher = datasets.load_from_disk(folder).with_format("arrow"), packed.Batcher(dtype, pixels)
+    dataset = datasets.load_from_disk(folder).with_format("arrow")
+    batcher = packed.Batcher(dtype, pixels)
     return batcher.epochs(batcher.from_arrow(dataset[at]["row"]) for at in packed.shuffled(len(dataset), BATCH))

@@ -24,7 +24,8 @@ def write(rows: np.ndarray, folder: pathlib.Path, photos: pathlib.Path) -> None:
 
 
 def batches(folder: pathlib.Path, dtype: np.dtype, pixels: str | None, batches_a_take: int) -> Batches:
-    dataset, batcher = lance.dataset(folder / "rows.lance"), packed.Batcher(dtype, pixels)
+    dataset = lance.dataset(folder / "rows.lance")
+    batcher = packed.Batcher(dtype, pixels)
 
     def taken() -> Iterator[np.ndarray]:
         for numbers in packed.shuffled(dataset.count_rows(), batches_a_take * BATCH):

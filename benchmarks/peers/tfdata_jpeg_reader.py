@@ -21,7 +21,8 @@ _FEATURES = {"image": tf.io.FixedLenFeature([], tf.string), "label": tf.io.Fixed
 
 def write(rows: np.ndarray, folder: pathlib.Path, photos: pathlib.Path) -> np.ndarray:
     """Returns the rows with the pixels that TensorFlow's kernels give for each photo alone."""
-    jpegs, rows = photo_folders.load(photos, _ROWS), np.array(rows[:_ROWS])
+    jpegs = photo_folders.load(photos, _ROWS)
+    rows = np.array(rows[:_ROWS])
     for number, jpeg in enumerate(jpegs):
         rows["image"][number :: len(jpegs)] = _pixels(jpeg)
     for shard, numbers in enumerate(np.split(np.arange(len(rows)), _SHARDS)):

@@ -25,7 +25,8 @@ def write(rows: np.ndarray, folder: pathlib.Path, photos: pathlib.Path) -> None:
 
 def batches(folder: pathlib.Path, dtype: np.dtype, pixels: str | None, parallel: bool) -> Batches:
     def crop(record: tf.Tensor) -> dict[str, tf.Tensor]:
-        row, shape = tf.io.decode_raw(record, tf.uint8), dtype["image"].shape
+        row = tf.io.decode_raw(record, tf.uint8)
+        shape = dtype["image"].shape
         start, size, _ = tf.image.sample_distorted_bounding_box(
             shape, tf.zeros([0, 0, 4]), area_range=(0.05, 1), use_image_if_no_bounding_boxes=True
         )

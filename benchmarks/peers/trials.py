@@ -35,8 +35,10 @@ def write(reader: ModuleType, folder: pathlib.Path, photos: str, training: bool)
 
 def check(reader: ModuleType, folder: pathlib.Path, setting: dict[str, Any]) -> dict[str, float]:
     """Checks one epoch, untimed, and then times the next."""
-    dtype, expected = _rows(folder).dtype, np.load(f"{folder}.npy")
-    batches, steps = reader.batches(folder, dtype, None, **setting), len(expected) // BATCH
+    dtype = _rows(folder).dtype
+    expected = np.load(f"{folder}.npy")
+    batches = reader.batches(folder, dtype, None, **setting)
+    steps = len(expected) // BATCH
     delivery.check(itertools.islice(batches, steps), dtype, expected)
     return _steady(batches, steps)
 
@@ -44,16 +46,19 @@ def check(reader: ModuleType, folder: pathlib.Path, setting: dict[str, Any]) -> 
 def train(reader: ModuleType, folder: pathlib.Path, setting: dict[str, Any], pixels: str) -> dict[str, float]:
     """The same for the training loop."""
     rows = _rows(folder)
-    batches, steps = reader.batches(folder, rows.dtype, pixels, **setting), len(rows) // BATCH
+    batches = reader.batches(folder, rows.dtype, pixels, **setting)
+    steps = len(rows) // BATCH
     delivery.check_crops(itertools.islice(batches, steps), rows, pixels)
     return _steady(batches, steps)
 
 
 def cold_then_steady(reader: ModuleType, folder: pathlib.Path, setting: dict[str, Any]) -> dict[str, float]:
-    dtype, rows = _rows(folder).dtype, len(np.load(f"{folder}.npy"))
+    dtype = _rows(folder).dtype
+    rows = len(np.load(f"{folder}.npy"))
     memory = _family_bytes()
     evict(folder)
-    started, cpu = time.perf_counter(), _family_cpu()
+    started = time.perf_counter()
+    cpu = _family_cpu()
     batches = reader.batches(folder, dtype, None, **setting)
     next(batches)
     first = time.perf_counter()
@@ -72,7 +77,8 @@ def cold_then_steady(reader: ModuleType, folder: pathlib.Path, setting: dict[str
 
 
 def first_batch(reader: ModuleType, folder: pathlib.Path, setting: dict[str, Any]) -> dict[str, float]:
-    dtype, started = _rows(folder).dtype, time.perf_counter()
+    dtype = _rows(folder).dtype
+    started = time.perf_counter()
     batches = reader.batches(folder, dtype, None, **setting)
     next(batches)
     return {"first_batch_ms": (time.perf_counter() - started) * 1e3}
@@ -89,7 +95,9 @@ def evict(folder: pathlib.Path) -> None:
 def _steady(batches: Iterator[Any], steps: int) -> dict[str, float]:
     """Whole epochs, since readers spread their work unevenly over one."""
     _drain(batches, steps // 4)  # Whatever was read ahead while nobody was asking must not come for free.
-    cpu, started, rows = _family_cpu(), time.perf_counter(), 0
+    cpu = _family_cpu()
+    started = time.perf_counter()
+    rows = 0
     while (seconds := time.perf_counter() - started) < STEADY_SECONDS:
         _drain(batches, steps)
         rows += steps * BATCH
@@ -117,7 +125,8 @@ def _family_cpu() -> float:
 
 def _family_bytes() -> int:
     """Private and shared memory, mapped files aside. A page that forked processes share counts once."""
-    server, total = psutil.Process().parent(), 0
+    server = psutil.Process().parent()
+    total = 0
     for process in [server, *server.children(recursive=True)]:
         if process.status() != psutil.STATUS_ZOMBIE:
             lines = pathlib.Path(f"/proc/{process.pid}/smaps_rollup").read_text().splitlines()

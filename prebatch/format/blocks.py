@@ -61,7 +61,8 @@ def decode(frames: Array, shape: Shape, out: np.ndarray | None = None) -> Array:
 
     JAX arrays are decoded by JAX, also under `jit`. For NumPy's, `out` may be a contiguous array to fill.
     """
-    leading, size = frames.shape[:-1], frame_bytes(shape)
+    leading = frames.shape[:-1]
+    size = frame_bytes(shape)
     if frames.shape[-1:] != (size,) or frames.dtype != np.uint8:
         raise ValueError(f"it is {frames.dtype} {list(frames.shape)}, where a frame has {size:,} bytes")
     if not isinstance(frames, np.ndarray):
@@ -139,12 +140,15 @@ def _encode_plane(plane: np.ndarray) -> np.ndarray:
     """Values of 0 to 255, [4 rows, 4 columns], to uint8 [rows, columns, 8]."""
     rows, columns = plane.shape[0] // 4, plane.shape[1] // 4
     values = plane.reshape(rows, 4, columns, 4).swapaxes(1, 2).reshape(rows, columns, 16).astype(np.int64)
-    low, high = values.min(-1, keepdims=True), values.max(-1, keepdims=True)
+    low = values.min(-1, keepdims=True)
+    high = values.max(-1, keepdims=True)
 
     # The least-squares line through those endpoints' levels gives better ones, unless they are exact already.
     levels = _levels(values, low, high)
     x, y, xx, xy = (terms.sum(-1, keepdims=True) for terms in (levels, values, levels * levels, levels * values))
-    divisor, intercept, slope = np.maximum(16 * xx - x * x, 1), y * xx - x * xy, 16 * xy - x * y
+    divisor = np.maximum(16 * xx - x * x, 1)
+    intercept = y * xx - x * xy
+    slope = 16 * xy - x * y
     fitted = (np.clip((end + divisor // 2) // divisor, 0, 255) for end in (intercept, intercept + _TOP * slope))
     low, high = np.where(high - low > _TOP, tuple(fitted), (low, high))
 

@@ -56,7 +56,8 @@ class Condition:
 
 class _Compiler:
     def __init__(self, spec: Spec, classes: Mapping[str, Sequence[str] | None]) -> None:
-        self._spec, self._classes = spec, classes
+        self._spec = spec
+        self._classes = classes
 
     def test(self, node: Node) -> RowTest:
         if isinstance(node, Connective):
@@ -80,7 +81,9 @@ class _Compiler:
         return lambda chunk: test(chunk[name])
 
     def _between_columns(self, left: str, sign: str, right: str) -> RowTest:
-        first, second, compare = self._scalar(left), self._scalar(right), _OPERATORS[sign]
+        first = self._scalar(left)
+        second = self._scalar(right)
+        compare = _OPERATORS[sign]
         if first.dtype == second.dtype:
             return lambda chunk: compare(chunk[left], chunk[right])
         if not (first.is_numeric and second.is_numeric):

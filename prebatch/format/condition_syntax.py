@@ -124,7 +124,8 @@ class _ConditionParser:
         return inner
 
     def _comparison(self) -> Node:
-        start, left = self._next.start, self._operand()
+        start = self._next.start
+        left = self._operand()
         if self._accept("not"):
             self.expect("in", "`in`")
             return Connective("not", (self._membership(start, left),))
@@ -132,7 +133,8 @@ class _ConditionParser:
             return self._membership(start, left)
         chain: list[Node] = []
         while self._next.kind in _COMPARISONS:
-            sign, right = self._take().kind, self._operand()
+            sign = self._take().kind
+            right = self._operand()
             chain.append(self._checked(start, Comparison(left, sign, right)))
             left = right
         if chain:
@@ -147,7 +149,8 @@ class _ConditionParser:
             if isinstance(left, ColumnName):
                 raise self._unexpected("a list such as [1, 2]")
             return self._checked(start, Comparison(left, "in", self._operand()))
-        closing, values = _BRACKETS[self._take().kind], []
+        closing = _BRACKETS[self._take().kind]
+        values = []
         while not self._accept(closing):
             values.append(self._value("a number, or a text in quotes"))
             if self._next.kind != closing:

@@ -38,7 +38,9 @@ class Dealt(NamedTuple):
 
 class Course(abc.ABC):
     def __init__(self, epochs: Epochs, seeds: tuple[int, ...], stretches: Sequence[StepRange]) -> None:
-        self._epochs, self._seeds, self._length = epochs, seeds, epochs.length
+        self._epochs = epochs
+        self._seeds = seeds
+        self._length = epochs.length
         self.stretches = stretches
         self._origins = [0]  # For each stretch, the row at which its own windows begin.
         for before, stretch in enumerate(stretches[1:]):
@@ -77,8 +79,10 @@ class Course(abc.ABC):
 
     def _window(self, at: int, number: int) -> tuple[int, int]:
         """The bounds of the one with this row. An epoch's last takes the remainder too, so that no run is short."""
-        span, epoch_start = self.stretches[at].span, number - number % self._length
-        begin, end = max(epoch_start, self._origins[at]), epoch_start + self._length
+        span = self.stretches[at].span
+        epoch_start = number - number % self._length
+        begin = max(epoch_start, self._origins[at])
+        end = epoch_start + self._length
         last_start = begin + max((end - begin) // span - 1, 0) * span
         if number >= last_start:
             return last_start, end
@@ -105,7 +109,8 @@ class Course(abc.ABC):
         return rows
 
     def _finished(self, slots: np.ndarray, rows: np.ndarray, reach: int) -> Dealt:
-        visits, turns = self._epoch_of(reach - 1).visits, None
+        visits = self._epoch_of(reach - 1).visits
+        turns = None
         if visits:
             rows, turns = visits.rows(rows)
         return Dealt(slots, rows, turns, (reach - 1) // self._length, reach)

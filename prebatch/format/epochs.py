@@ -33,7 +33,8 @@ class Epochs:
         return self.weights.total if self.weights else int(self.batch_rows.sum())
 
     def shuffled(self, seeds: tuple[int, ...], epoch: int) -> Epoch:
-        sizes, visits = self.batch_rows.astype(np.int64, copy=False), None
+        sizes = self.batch_rows.astype(np.int64, copy=False)
+        visits = None
         if self.weights:
             visits = Visits(self.weights.turns(derive(*seeds, 0, _TURNS), epoch), sizes, self.stored_batch)
             sizes = visits.sizes

@@ -22,7 +22,8 @@ def split_fingerprint(manifest: Manifest, name: str) -> str:
 
     Class names are left out: a change to another split may add some, and none moves a class's number.
     """
-    split, first_row = manifest.splits[name], 0
+    split = manifest.splits[name]
+    first_row = 0
     shards: list[str] = []
     overlays = []  # What hides rows or replaces columns, each with the stored row from which it applies.
     for segment in split.all_segments():

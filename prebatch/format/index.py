@@ -35,7 +35,8 @@ def entry_type(spec: Spec) -> np.dtype:
 
 def buffer_slots(spec: Spec) -> dict[str, int]:
     """Each column's first slot in an entry's `buffers`: its values, or its offsets and then its values."""
-    slots, taken = {}, 0
+    slots = {}
+    taken = 0
     for name, column in spec.items():
         slots[name] = taken
         taken += 1 if column.is_fixed_width else 2
@@ -171,7 +172,8 @@ def _of_segment(root: str, manifest: Manifest, segment: Segment, spec: Spec, dat
     shards: list[np.ndarray] = []
     blocks, starts = {}, {}
     for place, holder in holders.items():
-        entries, slots = tables[place], buffer_slots(holder.columns)
+        entries = tables[place]
+        slots = buffer_slots(holder.columns)
         if entries["rows"].sum(dtype=np.int64) != segment.stored:
             raise _disagrees(root, holder.index)
         own, rows_before = _align(root, holder, entries, stored_rows) if place else (np.arange(len(entries)), None)
@@ -181,7 +183,8 @@ def _of_segment(root: str, manifest: Manifest, segment: Segment, spec: Spec, dat
             blocks[name] = numbers
             starts[name] = entries["buffers"][:, slots[name] : slots[name] + (1 if column.is_fixed_width else 2)]
             if rows_before is not None:
-                width, starts[name] = stored_width(column), starts[name][own]
+                width = stored_width(column)
+                starts[name] = starts[name][own]
                 starts[name][:, 0] += (rows_before * (4 if width is None else width)).astype(np.uint32)
         shards.append(entries["shard"].astype(np.int64) + len(paths))
         paths += holder.shards
@@ -222,7 +225,8 @@ def _align(
     root: str, group: Segment | Group, entries: np.ndarray, stored_rows: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """For each stored batch, the group's block that holds its rows, and how many rows come before them in it."""
-    sizes, first = entries["rows"].astype(np.int64), np.cumsum(stored_rows) - stored_rows
+    sizes = entries["rows"].astype(np.int64)
+    first = np.cumsum(stored_rows) - stored_rows
     block_first = np.cumsum(sizes) - sizes
     own = np.searchsorted(block_first, first, side="right") - 1
     if (own < 0).any() or (first - block_first[own] + stored_rows > sizes[own]).any():
@@ -246,7 +250,8 @@ def _is_in_bounds(entries: np.ndarray, spec: Spec, file_sizes: np.ndarray) -> bo
     if ((offset < 0) | (offset > file_sizes[entries["shard"]] - length - SLACK)).any():
         return False
     for column, slot in zip(spec.values(), buffer_slots(spec).values(), strict=True):
-        width, extra = stored_width(column), 0
+        width = stored_width(column)
+        extra = 0
         if width is None:
             width = extra = 4
         if not 0 <= width <= MAX_STORED_BATCH_BYTES:

@@ -42,7 +42,8 @@ class StoredFile:
     @classmethod
     def written(cls, url: str, parts: Iterable[bytes | memoryview]) -> "StoredFile":
         """Writes a file of a dataset, so that it survives a power cut, and describes it."""
-        digest, size = xxhash.xxh3_64(), 0
+        digest = xxhash.xxh3_64()
+        size = 0
         with storage.writing(url, durable=True) as file:
             for part in parts:
                 file.write(part)
@@ -144,7 +145,8 @@ def _earlier(root: str, latest: Manifest, version: int) -> Manifest:
         paths.append(latest.earlier.get(str(number), ""))
         if not paths[-1].endswith(PATCH_SUFFIX):
             break
-    url, value = storage.join(root, paths[0]), json.loads(json.dumps(latest.to_json()))
+    url = storage.join(root, paths[0])
+    value = json.loads(json.dumps(latest.to_json()))
     with _parsing(url):
         for path, data in threads.mapped(
             lambda path: (path, read_file(root, latest, path)), paths[::-1], _READS_AT_ONCE

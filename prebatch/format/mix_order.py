@@ -54,7 +54,8 @@ def shares_of(weights: Sequence[Fraction]) -> dict[int, DatasetSlots]:
     forks: dict[int, tuple[tuple[int, int, int], ...]] = {places[0]: () for _, places in trees}
     heapq.heapify(trees)
     while len(trees) > 1:
-        (light, left), (heavy, right) = heapq.heappop(trees), heapq.heappop(trees)
+        light, left = heapq.heappop(trees)
+        heavy, right = heapq.heappop(trees)
         part = max((light / (light + heavy)).limit_denominator(_DENOMINATOR), Fraction(1, _DENOMINATOR))
         a, b = part.as_integer_ratio()
         for places, fork in ((left, (a, b, b // 2)), (right, (b - a, b, b - 1 - b // 2))):
@@ -121,10 +122,12 @@ class _MixedCourse(Course):
     def __init__(
         self, one: Ingredient, settings: Schedule[tuple[Lanes, Mapping[int, DatasetSlots]]], per_batch: bool, seed: int
     ) -> None:
-        self.place, self._per_batch = one.place, per_batch
+        self.place = one.place
+        self._per_batch = per_batch
         self.by_start: dict[int, int] = {}  # The number of the stretch that begins at each step.
         self._shares: list[DatasetSlots] = []
-        stretches, given = list[StepRange](), 0
+        stretches: list[StepRange] = []
+        given = 0
         for start, stop, (layout, shares) in settings.spans():
             if share := shares.get(one.place):
                 lanes = dataclasses.replace(layout, stored_batch=one.epochs.stored_batch)
@@ -163,7 +166,8 @@ class _MixedCourse(Course):
         ends, shifts, key, _ = self._epoch_of(start)
         # The datasets share one plain loop's worth of stored batches to mix rows from, which bounds memory in all.
         run = max(round(RUN * self._shares[at].weight), 1)
-        edges, place = lanes.host_lane_edges(), start % self._length
+        edges = lanes.host_lane_edges()
+        place = start % self._length
         # 0 is left of this host's lanes, and `len(edges)` right of them.
         lane_of_column = np.repeat(np.arange(len(edges) + 1), np.diff([0, *edges.tolist(), lanes.batch_size]))
         if not (kernels := native.kernels()):
@@ -179,7 +183,8 @@ class _Hand:
     """What a dataset has been dealt in one stretch and has not played yet. It deals nothing before a row is due."""
 
     def __init__(self, course: _MixedCourse, stretch_start: int, first_step: int) -> None:
-        self._course, self._at = course, course.by_start[stretch_start]
+        self._course = course
+        self._at = course.by_start[stretch_start]
         self._first = course.given_before(self._at, first_step)
         self._windows = course.dealt(self._at, self._first)
         self._held: Dealt | None = None
@@ -193,7 +198,8 @@ class _Hand:
             dealt = self._held = self._held or next(self._windows)
             own = slice(*dealt.slots.searchsorted((first_slot, first_slot + len(rows))).tolist())
             slots = dealt.slots[own] - first_slot
-            rows[slots], tags[slots] = dealt.rows[own], (dealt.epoch & 0x7FFFFFFF) << 32 | self._course.place
+            rows[slots] = dealt.rows[own]
+            tags[slots] = (dealt.epoch & 0x7FFFFFFF) << 32 | self._course.place
             if dealt.turns is not None:
                 turns[slots] = dealt.turns[own]
             if dealt.reach >= due:
@@ -212,7 +218,8 @@ def _deal(
     run: int,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Deals the places from `start` to a window's slots. Returns this host's slots, and their rows."""
-    edges, columns = len(lanes.host_lane_edges()), slots % lanes.batch_size
+    edges = len(lanes.host_lane_edges())
+    columns = slots % lanes.batch_size
     lane = lane_of_column.astype(np.min_scalar_type(edges))[columns]  # Narrow types sort by radix.
     counts = np.bincount(lane, minlength=edges + 1)
 

@@ -107,7 +107,8 @@ def to_corners(name: str, values: np.ndarray, role: str, size: Shape | None) -> 
     [[2.0, 2.0, 12.0, 7.0]]
     """
     check_shape(name, role, values.shape)
-    layout, boxes = detail_of(role), values.astype(np.float64)
+    layout = detail_of(role)
+    boxes = values.astype(np.float64)
     first, second = boxes[..., :2], boxes[..., 2:]
     if layout.startswith("xywh"):
         boxes = np.concatenate([first, first + second], -1)

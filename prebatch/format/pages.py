@@ -25,7 +25,8 @@ class PageChecksums:
         self._last = b""  # The latest `PAGE_BYTES`.
 
     def update(self, data: Any) -> None:
-        view, begun = memoryview(data).cast("B"), self._size % PAGE_BYTES
+        view = memoryview(data).cast("B")
+        begun = self._size % PAGE_BYTES
         start = -begun % PAGE_BYTES
         if begun and len(view) >= start:
             self._sums.append(checksum(self._last[-begun:] + view[:start]))

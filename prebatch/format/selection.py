@@ -22,7 +22,9 @@ class Selection:
     """The bits of consecutive stored batches. It stays packed, at an eighth of a byte for a row."""
 
     def __init__(self, bits: np.ndarray, first_bit: np.ndarray, stored_rows: np.ndarray) -> None:
-        self._bits, self._first_bit, self._stored_rows = bits, first_bit, stored_rows
+        self._bits = bits
+        self._first_bit = first_bit
+        self._stored_rows = stored_rows
 
     @classmethod
     def of(cls, data: bytes | None, stored_rows: np.ndarray) -> "Selection":
@@ -45,8 +47,10 @@ class Selection:
     def narrowed(self, chosen: np.ndarray) -> "Selection":
         """Shows only some of the rows that this shows. `chosen` has a bool for each of them."""
         first_stored = np.cumsum(self._stored_rows) - self._stored_rows
-        shown, done = np.zeros(int(self._stored_rows.sum()), bool), 0
-        counts, parts = self.counts(), len(shown) // _ROWS_AT_ONCE + 1
+        shown = np.zeros(int(self._stored_rows.sum()), bool)
+        done = 0
+        counts = self.counts()
+        parts = len(shown) // _ROWS_AT_ONCE + 1
         for stored_batches in np.array_split(np.arange(len(counts)), parts):
             rows = np.repeat(first_stored[stored_batches], counts[stored_batches]) + self.visible(stored_batches)
             shown[rows] = chosen[done : done + len(rows)]
@@ -59,7 +63,8 @@ class Selection:
     def counts(self) -> np.ndarray:
         """The visible rows of each stored batch."""
         edges = np.stack([self._first_bit, self._first_bit + self._stored_rows], axis=1).ravel()
-        before, total = np.zeros(len(edges), np.int64), 0
+        before = np.zeros(len(edges), np.int64)
+        total = 0
         for start in range(0, 8 * len(self._bits), _ROWS_AT_ONCE):
             bits = np.unpackbits(self._bits[start // 8 : (start + _ROWS_AT_ONCE) // 8], bitorder="little")
             sums = np.cumsum(bits, dtype=np.int32)

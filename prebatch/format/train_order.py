@@ -19,7 +19,8 @@ _host_lane_edges = functools.lru_cache(16)(Lanes.host_lane_edges)
 
 def train_windows(epochs: Epochs, layouts: Schedule[Lanes], seed: int, start_step: int) -> Iterator[Window]:
     """This host's rows from `start_step` on, for ever."""
-    stretches, given = [], 0
+    stretches = []
+    given = 0
     for start, stop, lanes in layouts.spans():
         size = lanes.batch_size
         stretches.append(StepRange(lanes, given, start * size - given, lanes.window_steps * size))
@@ -27,10 +28,12 @@ def train_windows(epochs: Epochs, layouts: Schedule[Lanes], seed: int, start_ste
     course = _PlainCourse(epochs, (seed,), stretches)
 
     for at, (start, stop, lanes) in enumerate(layouts.spans()):
-        start, shift = max(start, start_step), stretches[at].shift
+        start = max(start, start_step)
+        shift = stretches[at].shift
         if start >= stop:
             continue
-        first_slot, due = start * lanes.host_rows, stop * lanes.batch_size - shift
+        first_slot = start * lanes.host_rows
+        due = stop * lanes.batch_size - shift
         for dealt in course.dealt(at, start * lanes.batch_size - shift):
             own = slice(
                 dealt.slots.searchsorted(first_slot),
@@ -50,8 +53,10 @@ class _PlainCourse(Course):
     def _deal(self, at: int, lanes: Lanes, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
         ends, shifts, key, _ = self._epoch_of(start)
         step, phase = divmod(start + self.stretches[at].shift, lanes.batch_size)
-        edges, (left, right) = _host_lane_edges(lanes), lanes.host_slice
-        place, size = start % self._length, stop - start
+        edges = _host_lane_edges(lanes)
+        left, right = lanes.host_slice
+        place = start % self._length
+        size = stop - start
         if kernels := native.kernels():
             rows = np.empty((size // lanes.batch_size + 2) * lanes.host_rows, np.int64)
             host = lanes.batch_size, left, right
@@ -71,7 +76,8 @@ def _deal(
     Returns the places in this host's lanes, rising, and which of them each of the host's slots gets.
     Slots are numbered along the global batches, from the start of the step in which the window begins.
     """
-    batch, end = layout.batch_size, phase + size
+    batch = layout.batch_size
+    end = phase + size
     slots_left_of = end // batch * edges + np.minimum(end % batch, edges) - np.minimum(phase, edges)
     lanes = np.arange(len(edges) - 1, dtype=np.min_scalar_type(len(edges)))  # Narrow types sort by radix.
 

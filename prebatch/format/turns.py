@@ -32,9 +32,11 @@ class RowWeights:
         """Rows with equal `groups` are neighbours on the line, so their turns together are within one of their sum."""
         units = np.rint(weights.astype(np.float64) * _ONE).astype(np.int64)
         units += _to_whole_sum(units & (_ONE - 1))
-        wholes, fractions = units >> _BITS, units.astype(np.uint32)
+        wholes = units >> _BITS
+        fractions = units.astype(np.uint32)
         del units
-        line, ends = np.argsort(groups, kind="stable"), np.empty_like(fractions)
+        line = np.argsort(groups, kind="stable")
+        ends = np.empty_like(fractions)
         ends[line] = np.cumsum(fractions[line], dtype=np.uint32)
         total = int(wholes.sum()) + int(fractions.sum(dtype=np.uint64)) // _ONE
         return cls(wholes.astype(np.min_scalar_type(wholes.max(initial=0) + 1)), fractions, ends, total)

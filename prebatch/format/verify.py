@@ -17,7 +17,8 @@ def verify(root: str, manifest: Manifest, on_checked: Callable[[int], object] | 
     """Raises `CorruptDataError`, naming the damaged files. `on_checked` gets each finished file's size."""
 
     def fault(path: str) -> str | None:
-        url, expected = storage.join(root, path), manifest.files[path]
+        url = storage.join(root, path)
+        expected = manifest.files[path]
         try:
             storage.checked(url, lambda: _check_file(url, expected))
         except CorruptDataError as error:
@@ -37,7 +38,8 @@ def verify(root: str, manifest: Manifest, on_checked: Callable[[int], object] | 
 
 
 def _check_file(url: str, expected: StoredFile) -> None:
-    digest, size = xxhash.xxh3_64(), 0
+    digest = xxhash.xxh3_64()
+    size = 0
     try:
         with contextlib.closing(storage.read_chunks(url)) as chunks:
             for chunk in chunks:

@@ -22,7 +22,9 @@ class Draft:
     """The version after `previous`. Its new files go in `folder`, such as "data/1f3a", which no other writer uses."""
 
     def __init__(self, root: str, previous: Manifest, folder: str) -> None:
-        self.root, self.previous, self.folder = root, previous, folder
+        self.root = root
+        self.previous = previous
+        self.folder = folder
         self.files = dict(previous.files)  # Add here whatever else is written, such as shards.
 
     @property
@@ -48,7 +50,8 @@ class Draft:
         if 1 < len(segments) <= _MOST_JOINED and not any(
             like.with_segments([each], columns).segments for each in segments
         ):
-            tables, shards = [], list[str]()
+            tables = []
+            shards: list[str] = []
             for segment in segments:
                 tables.append(index.read_entries(self.root, self.manifest, segment).copy())
                 tables[-1]["shard"] += len(shards)
@@ -82,7 +85,8 @@ class Draft:
 
     def _with_way_back(self, result: Manifest) -> Manifest:
         """Lists the patch that leads to the previous version. That drops its own entry, whatever this holds."""
-        previous, name = self.previous, f"manifest-{self.previous.version}{manifests.PATCH_SUFFIX}"
+        previous = self.previous
+        name = f"manifest-{self.previous.version}{manifests.PATCH_SUFFIX}"
         path = f"{self.folder}/{name}"
         earlier = {**previous.earlier, str(previous.version): path}
         result = dataclasses.replace(result, earlier=earlier, files=result.files | {path: StoredFile.of(b"")})

@@ -26,7 +26,8 @@ class HostSlice(NamedTuple):
 
 def shares_of(blocks: Collection[int], count: int) -> list[HostSlice]:
     """Covers exactly these of `count` equal blocks, with shares as wide as they can be."""
-    shares, left = [], set(blocks)
+    shares = []
+    left = set(blocks)
     while left:
         first = min(left)
         width = next(
@@ -92,7 +93,8 @@ class Placement:
 
     def _array(self, parts: Sequence[np.ndarray]) -> jax.Array:
         total = len(parts[0]) * self.shares[0].host_count
-        shape, rows = (total, *parts[0].shape[1:]), total // self.blocks
+        shape = (total, *parts[0].shape[1:])
+        rows = total // self.blocks
         # Views, so that each device's bytes go straight from the reader's buffer.
         by_first_row = {
             share.host_index * len(part) + at: part[at : at + rows]

@@ -48,7 +48,8 @@ def checksum(data: Any) -> int:
 def locate(first_row: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The stored batches that hold `rows`, in order of first use; each row's place in that list; and in its batch."""
     if kernels := native.kernels():
-        stored_batches, places = np.empty(min(len(first_row), len(rows)), np.int64), np.empty((2, len(rows)), np.int32)
+        stored_batches = np.empty(min(len(first_row), len(rows)), np.int64)
+        places = np.empty((2, len(rows)), np.int32)
         return (
             stored_batches[: kernels.locate(first_row, rows, stored_batches, places[0], places[1])],
             places[0],
@@ -95,12 +96,16 @@ def objects(rows: Spans, is_text: bool) -> np.ndarray:
 
 def _copy_alike(rows: Spans, out: np.ndarray) -> None:
     """Arrow's cast from binary views is a gather from many buffers in one call, and holds no GIL."""
-    buffers, count, width = rows.buffers, len(rows.source), rows.size.item()
+    buffers = rows.buffers
+    count = len(rows.source)
+    width = rows.size.item()
     read = max(width, _INLINE_BYTES)
     if (rows.begin + read > _lengths(buffers)[rows.source]).any():
         buffers = [bytes(buffer) + bytes(read) for buffer in buffers]
     views = np.zeros((count, 4), np.int32)
-    views[:, 0], views[:, 2], views[:, 3] = read, rows.source, rows.begin
+    views[:, 0] = read
+    views[:, 2] = rows.source
+    views[:, 3] = rows.begin
     array = pa.Array.from_buffers(pa.binary_view(), count, [None, *map(pa.py_buffer, (views, *buffers))])
     packed = np.ndarray((count, read), np.uint8, array.cast(pa.large_binary()).buffers()[2])
     out[: count * width].reshape(count, width)[:] = packed[:, :width]
@@ -116,7 +121,8 @@ def _first_damaged(rows: Spans) -> int | None:
     places = zip(rows.source.tolist(), rows.begin.tolist(), (rows.begin + rows.size).tolist(), strict=True)
     for row, (source, begin, end) in enumerate(places):
         if (pages := rows.pages[source]) and end > begin:
-            first, last = (offsets[source] + begin) // PAGE_BYTES, (offsets[source] + end - 1) // PAGE_BYTES
+            first = (offsets[source] + begin) // PAGE_BYTES
+            last = (offsets[source] + end - 1) // PAGE_BYTES
             if 0 in pages.passed.data[first : last + 1]:
                 for page in range(first, last + 1):
                     data = pages.file[: (page + 1) * PAGE_BYTES][-PAGE_BYTES:]

@@ -67,7 +67,8 @@ def online(
         raise UsageError(f"The seed must be a whole number of at most 64 bits, not {seed!r}.")
     if threads is not None and (not isinstance(threads, int | np.integer) or threads < 1):
         raise UsageError(f"threads must be a whole number of at least 1, not {threads!r}.")
-    seed, threads = operator.index(seed), int(threads or min(cores(), _MOST_THREADS))
+    seed = operator.index(seed)
+    threads = int(threads or min(cores(), _MOST_THREADS))
     settings = Context(NUMPY, (), all_roles(roles), dict(shapes), attributes, bool(training), seed, classes=classes)
     if not isinstance(spec, Mapping):
         return Online(Chain(online_steps(spec, dialect), settings, whole_image, threads))

@@ -136,7 +136,9 @@ class ColorJitter(EditOp):
     def edits(self, canvas: Canvas, context: Context) -> list[Edit]:
         if not context.training or not self.parts:
             return []
-        xp, draws, count = context.xp, canvas.draws(context), len(self.parts)
+        xp = context.xp
+        draws = canvas.draws(context)
+        count = len(self.parts)
         options = [
             part.option(xp, canvas.size, draws.uniform(1 + at, *part.limits[0])) for at, part in enumerate(self.parts)
         ]

@@ -44,10 +44,14 @@ def about_centre(
     """Shears, scales, turns clockwise, and then moves right and down, as torchvision's `affine` does."""
     turn, skew_x, skew_y = (to_float(angle) * np.float32(math.pi / 180) for angle in (degrees, *shear))
     # The shears and the turn have a determinant of 1, so the inverse has their entries, rearranged.
-    cosine, sine = xp.cos(turn - skew_y) / xp.cos(skew_y), xp.sin(turn - skew_y) / xp.cos(skew_y)
-    slope, scale = xp.tan(skew_x), to_float(scale)
-    a, b = (xp.cos(turn) - sine * slope) / scale, (xp.sin(turn) + cosine * slope) / scale
-    d, e = -sine / scale, cosine / scale
+    cosine = xp.cos(turn - skew_y) / xp.cos(skew_y)
+    sine = xp.sin(turn - skew_y) / xp.cos(skew_y)
+    slope = xp.tan(skew_x)
+    scale = to_float(scale)
+    a = (xp.cos(turn) - sine * slope) / scale
+    b = (xp.sin(turn) + cosine * slope) / scale
+    d = -sine / scale
+    e = cosine / scale
     centre_y, centre_x = (np.float32(side / 2) for side in size)
     x, y = centre_x + to_float(moved[0]), centre_y + to_float(moved[1])
     return Option(Kind.WARP, (a, b, centre_x - a * x - b * y, d, e, centre_y - d * x - e * y))
@@ -55,7 +59,8 @@ def about_centre(
 
 def warp(backend: ArrayBackend, pixels: Array, matrix: Array, method: str, fill: np.ndarray, reflects: bool) -> Array:
     """[..., H, W, C] to the same shape and type. To be interpolated, they are uint8 or float32."""
-    xp, (height, width, channels) = backend.xp, pixels.shape[-3:]
+    xp = backend.xp
+    height, width, channels = pixels.shape[-3:]
     x, y = (_places(backend, matrix[..., at : at + 3], height, width) for at in (0, 3))
     flat = pixels.reshape(*pixels.shape[:-3], height * width, channels)
 
@@ -74,9 +79,11 @@ def warp(backend: ArrayBackend, pixels: Array, matrix: Array, method: str, fill:
         )
         result = taken(rows, columns)[..., 0, :]
     else:
-        (rows, down), (columns, across) = _taps(xp, y, height, method), _taps(xp, x, width, method)
+        rows, down = _taps(xp, y, height, method)
+        columns, across = _taps(xp, x, width, method)
         dtype = np.int32 if pixels.dtype == np.uint8 else np.float32
-        down, across = down.astype(dtype), across.astype(dtype)[..., None]
+        down = down.astype(dtype)
+        across = across.astype(dtype)[..., None]
 
         def weighed(values: Array, weights: Array) -> Array:
             """A tap with no weight must not pass on a depth that is not finite."""
@@ -120,10 +127,13 @@ def _taps(xp: Any, place: Array, side: int, method: str) -> tuple[Array, Array]:
     place = (place - _ONE // 2 + 2) >> 2  # In 256ths, from the first pixel's centre.
     past = place & 255
     if method == "bilinear":
-        offsets, weights = np.array([0, 1], np.int32), [_ONE - 4 * past, 4 * past]
+        offsets = np.array([0, 1], np.int32)
+        weights = [_ONE - 4 * past, 4 * past]
     else:
         rest, half = 256 - past, 1 << 13
-        first, last = -((past * rest * rest + half) >> 14), -((past * past * rest + half) >> 14)
+        first = -((past * rest * rest + half) >> 14)
+        last = -((past * past * rest + half) >> 14)
         third = (past * (65536 + past * rest) + half) >> 14
-        offsets, weights = np.array([-1, 0, 1, 2], np.int32), [first, _ONE - first - third - last, third, last]
+        offsets = np.array([-1, 0, 1, 2], np.int32)
+        weights = [first, _ONE - first - third - last, third, last]
     return xp.clip((place >> 8) + offsets, 0, side - 1), xp.concatenate(weights, -1)

@@ -35,7 +35,9 @@ class Sampling(NamedTuple):
 
     @classmethod
     def of(cls, xp: Any, axis: Axis) -> "Sampling":
-        (first, direction), (edge, step), (begin, end) = axis.order(), axis.line(xp), axis.bounds()
+        first, direction = axis.order()
+        edge, step = axis.line(xp)
+        begin, end = axis.bounds()
         low = xp.clip(xp.floor(begin + np.float32(1e-3)), 0, axis.stored - 1)
         high = xp.clip(xp.ceil(end - np.float32(1e-3)), low + 1, axis.stored)
         return cls(*(to_float(field) for field in (first, direction, axis.scaled, edge, step, low, high)))
@@ -62,7 +64,8 @@ def resize(backend: ArrayBackend, pixels: Array, view: View, method: str) -> Arr
 def _resized(
     backend: ArrayBackend, pixels: Array, down: Sampling, across: Sampling, size: tuple[int, int], method: str
 ) -> Array:
-    xp, is_bytes = backend.xp, pixels.dtype == np.uint8
+    xp = backend.xp
+    is_bytes = pixels.dtype == np.uint8
     for subscripts, sampling, stored, side in (
         ("...hwc,...xw->...hxc", across, pixels.shape[-2], size[1]),
         ("...hxc,...yh->...yxc", down, pixels.shape[-3], size[0]),

@@ -27,8 +27,10 @@ class ArrayBackend:
 
     def by_kind(self, kind: Array, functions: Mapping[Any, ImageFunction], pixels: Array, values: Array) -> Array:
         """Gives each image to the function of its kind, if there is one."""
-        leading, result = pixels.shape[:-3], pixels.copy()
-        kind, values = np.broadcast_to(kind, leading), np.broadcast_to(values, leading + values.shape[-1:])
+        leading = pixels.shape[:-3]
+        result = pixels.copy()
+        kind = np.broadcast_to(kind, leading)
+        values = np.broadcast_to(values, leading + values.shape[-1:])
         for at in np.ndindex(leading):  # One image's temporaries stay in the processor's cache.
             if function := functions.get(int(kind[at])):
                 result[at] = function(pixels[at], values[at])

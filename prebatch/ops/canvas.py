@@ -97,7 +97,8 @@ def added_roles(batch: Batch, context: Context) -> dict[str, str]:
 def _has_size_of(values: Array, image: str, batch: Batch, context: Context) -> bool:
     if is_own_size(batch[image]):
         return is_own_size(values) and np.shape(values.flat[0])[:2] == np.shape(batch[image].flat[0])[:2]
-    own, size = tuple(np.shape(values)), tuple(np.shape(batch[image]))
+    own = tuple(np.shape(values))
+    size = tuple(np.shape(batch[image]))
     if _has_channels(image, size, context):
         size = size[:-1]
     return len(size) >= len(context.rows) + 2 and size in (own, own[:-1])

@@ -79,7 +79,8 @@ class Chain:
     def as_levels(self, name: str, pixels: np.ndarray) -> np.ndarray:
         """Undoes the scaling of an image that the steps made."""
         last = self.steps[-1].op.range_after(self.steps[-1].pixels, "") if self.steps else PixelRange()
-        scale, shift = last.span / 255, last.black
+        scale = last.span / 255
+        shift = last.black
         if last.is_normalized:
             if any(isinstance(step.op, Standardize) for step in self.steps):
                 return pixels
@@ -124,7 +125,8 @@ class Chain:
 
     def _pass(self, batch: Batch, context: Context, start: int, stop: int) -> tuple[Batch, int]:
         """Runs the groups from `start` that go together, and counts them."""
-        groups, is_own_size = self._groups[start:stop], bool(own_size_columns(batch, context))
+        groups = self._groups[start:stop]
+        is_own_size = bool(own_size_columns(batch, context))
         squeezed = start < self._squeezed_until
         has_loose_masks = start < self._geometry_until and objects.own_size_masks(batch, context)
         if groups[0][0].op.host_only or not (is_own_size or has_loose_masks):
@@ -205,7 +207,8 @@ def _epoch_of_draws(batch: Batch, is_single_pass: bool) -> Array:
 
 def _ends_of_geometry(groups: Groups) -> list[int]:
     """After how many groups empty boxes are dropped: at the last geometric op, and the last before each function."""
-    ends, latest = [], 0
+    ends = []
+    latest = 0
     for count, run in enumerate(groups, 1):
         if isinstance(run[0].op, EachExample):
             ends.append(latest)

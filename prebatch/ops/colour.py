@@ -35,7 +35,8 @@ class Standardize(PixelOp):
         return PixelRange.normalized(text)
 
     def pixels(self, x: Array, name: str, canvas: Canvas, context: Context) -> Array:
-        x, axes = as_float(x), (-3, -2, -1)
+        x = as_float(x)
+        axes = (-3, -2, -1)
         x = x - x.mean(axes, keepdims=True)
         deviation = context.xp.sqrt((x * x).mean(axes, keepdims=True))
         x /= context.xp.maximum(deviation, np.float32(math.prod(x.shape[-3:]) ** -0.5))

@@ -108,6 +108,7 @@ class Resampler:
 
 
 def _tables(taps: Taps, stored: int, weighted: bool) -> tuple[Any, ...]:
-    index, weight = np.ascontiguousarray(taps.index, np.int32), 1 if taps.weight is None else taps.weight
+    index = np.ascontiguousarray(taps.index, np.int32)
+    weight = 1 if taps.weight is None else taps.weight
     weights = np.ascontiguousarray(np.broadcast_to(weight, index.shape), np.float32) if weighted else b""
     return index, weights, stored, *index.shape[-2:]

@@ -73,7 +73,9 @@ class Draws:
 
     def _log_gamma(self, draw: int, shape: float) -> Array:
         """Marsaglia and Tsang's method for `shape` + 1, brought down by a uniform power. A constant is left out."""
-        xp, d, attempts = self.xp, shape + 2 / 3, draw + 1 + 3 * np.arange(_GAMMA_ATTEMPTS)
+        xp = self.xp
+        d = shape + 2 / 3
+        attempts = draw + 1 + 3 * np.arange(_GAMMA_ATTEMPTS)
         z = self.normal(attempts)
         log_v = 3 * xp.log(xp.maximum(1 + z / math.sqrt(9 * d), np.float32(1e-9)))
         passes = xp.log(1 - self.uniform(attempts + 2)) < z * z / 2 + d * (1 - xp.exp(log_v) + log_v)

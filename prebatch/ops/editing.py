@@ -88,7 +88,8 @@ def fill_of(fill: tuple[float, ...], channels: int, dtype: Any) -> np.ndarray:
 def in_box(backend: ArrayBackend, box: Array, size: Sequence[int]) -> Array:
     """bool [..., H, W, 1], from the top, left, bottom and right in the last axis."""
     y, x = (as_float(np.arange(side)) for side in size)
-    rows, columns = (y >= box[..., 0:1]) & (y < box[..., 2:3]), (x >= box[..., 1:2]) & (x < box[..., 3:4])
+    rows = (y >= box[..., 0:1]) & (y < box[..., 2:3])
+    columns = (x >= box[..., 1:2]) & (x < box[..., 3:4])
     return backend.send(rows[..., :, None, None]) & backend.send(columns[..., None, :, None])
 
 

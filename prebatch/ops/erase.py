@@ -52,7 +52,9 @@ class Erase(PixelOp):
         """Boxes as float32 [..., 5], and what they hold. Each is its top, left, bottom, right and its noise's key."""
         if self.value is None:
             require_known_range(name, context)
-        xp, draws, (height, width) = context.xp, canvas.draws(context), canvas.size
+        xp = context.xp
+        draws = canvas.draws(context)
+        height, width = canvas.size
         # The ratio is height over width here, unlike a crop's.
         w, h = random_sides(xp, draws, 4, np.float32(height * width), self.areas, self.ratios)
         h, w, _ = first_fit(xp, (h < height) & (w < width), h, w)
@@ -64,7 +66,8 @@ class Erase(PixelOp):
     def pixels(self, x: Array, name: str, canvas: Canvas, context: Context) -> Array:
         if not context.training:
             return x
-        (boxes, patch), backend = self.erased(name, canvas, context), context.backend
+        boxes, patch = self.erased(name, canvas, context)
+        backend = context.backend
         cover = functools.partial(_covered, backend, patch)
         is_erased = (boxes[..., 2] > boxes[..., 0]).astype(np.int32)
         return backend.by_kind(is_erased, {1: cover}, x if x.dtype == np.uint8 else as_float(x), boxes)
@@ -76,7 +79,8 @@ def erase(p: Any = 0.25, scale: Any = (0.02, 1 / 3), ratio: Any = (0.3, 1 / 0.3)
 
 
 def _covered(backend: ArrayBackend, patch: Patch, pixels: Array, boxes: Array) -> Array:
-    xp, values = backend.xp, np.array([patch.middle], np.float32)
+    xp = backend.xp
+    values = np.array([patch.middle], np.float32)
     if patch.spread:
         noise = backend.normal_quantiles(_hashed(backend, boxes[..., 4], pixels.shape[-3:]))
         values = xp.clip(noise * np.float32(patch.spread) + np.float32(patch.middle), patch.low, patch.high)

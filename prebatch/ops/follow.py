@@ -30,7 +30,8 @@ _METHOD_OF_ROLE = {"mask": "nearest", "depth": "bilinear"}
 
 def through_view(batch: Batch, canvas: Canvas, view: View, context: Context, kernel: Kernel) -> Batch:
     """The batch with all but its images moved. `canvas` is the one before the view."""
-    backend, result = context.backend, dict(batch)
+    backend = context.backend
+    result = dict(batch)
     is_image = _unpadded(backend, view) if view.mask_fill is not None else None
     for name in _companions(canvas, context):
         role = context.roles[name]
@@ -47,14 +48,16 @@ def through_view(batch: Batch, canvas: Canvas, view: View, context: Context, ker
         masks = kernel(backend, masks[..., None], view.stacked(1), _methods(view, "mask"))[..., 0]
         return masks if is_image is None else masks * is_image[..., None, :, :, 0]
 
-    (top, bottom), (left, right) = view.y.bounds(), view.x.bounds()
+    top, bottom = view.y.bounds()
+    left, right = view.x.bounds()
     moving = Motion(view.matrix(backend.xp), view.views, view.size, of_masks, (left, top, right, bottom))
     return motion.moved(result, canvas, moving, context)
 
 
 def through_edits(batch: Batch, canvas: Canvas, edits: Sequence[Edit], context: Context) -> Batch:
     """The batch with all but its images warped."""
-    backend, result = context.backend, dict(batch)
+    backend = context.backend
+    result = dict(batch)
     for name in _companions(canvas, context):
         pixels = canvas.with_channels(batch[name])
         for edit in edits:
@@ -105,7 +108,8 @@ def _fill(name: str, pixels: Array, mask_fill: int, context: Context) -> np.ndar
 
 def _unpadded(backend: ArrayBackend, view: View) -> Array:
     """bool [..., h, w, 1]."""
-    xp, inside = backend.xp, []
+    xp = backend.xp
+    inside = []
     for axis in (view.y, view.x):
         first, direction, scaled = (xp.asarray(field)[..., None] for field in (*axis.order(), axis.scaled))
         inside.append(backend.send(first + direction * np.arange(axis.size, dtype=np.int32) < scaled))

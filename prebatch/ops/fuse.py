@@ -159,7 +159,8 @@ def _run_editing(parts: _Parts, batch: Batch, context: Context, squeezed: bool, 
         stored = Canvas.of({name: batch[name]}, context)
         canvas = stored.after(view.views, view.size) if view else stored
         pixels = stored.stacked_for(canvas.views, batch[name])
-        channels, edits = pixels.shape[-1], []
+        channels = pixels.shape[-1]
+        edits = []
         for step in parts.edits:
             with step.named():
                 edits.append(_op(step).checked_edits(name, channels, canvas, step.within(context)))

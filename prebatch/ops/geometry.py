@@ -55,7 +55,9 @@ class ResizeSmall(Move):
         view = view.unsqueezed()
         xp = np if view.has_one_size else context.xp
         height, width = (to_float(side) for side in view.size)
-        shorter, longer, size = xp.minimum(height, width), xp.maximum(height, width), np.float32(self.size)
+        shorter = xp.minimum(height, width)
+        longer = xp.maximum(height, width)
+        size = np.float32(self.size)
         if self.max_size is not None:
             reduced = xp.floor(self.max_size * shorter / longer)
             size = xp.where(longer / shorter * size > self.max_size, reduced, size)
@@ -69,7 +71,8 @@ class ResizeSmall(Move):
         return View(y, x, view.views, (self.method,))
 
     def _rounded_down(self, xp: Any, height: Array, width: Array) -> list[Array]:
-        short, long = self.size, self.size * xp.maximum(height, width) // xp.minimum(height, width)
+        short = self.size
+        long = self.size * xp.maximum(height, width) // xp.minimum(height, width)
         if self.max_size is not None:
             short = xp.where(long > self.max_size, xp.maximum(self.max_size * self.size // long, 1), short)
             long = xp.minimum(long, self.max_size)
@@ -162,7 +165,8 @@ class PytorchBox(Move):
     random = True
 
     def move(self, view: View, context: Context) -> View:
-        view, xp = view.unsqueezed(), context.xp
+        view = view.unsqueezed()
+        xp = context.xp
         height, width = view.size
         if context.training:
             return view.cropped(xp, *pytorch_box(xp, context.draws(view.views), height, width, self.areas, self.ratios))
@@ -182,7 +186,8 @@ class ScaleJitter(Move):
     random = resizes = fixes_size = True
 
     def move(self, view: View, context: Context) -> View:
-        view, xp = view.unsqueezed(), context.xp
+        view = view.unsqueezed()
+        xp = context.xp
         sides = [to_float(side) for side in view.size]
         scale = xp.minimum(self.size[0] / sides[0], self.size[1] / sides[1])
         draws = context.draws(view.views) if context.training else None

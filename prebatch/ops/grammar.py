@@ -45,7 +45,8 @@ def _call(text: str) -> Call:
     match = _CALL.fullmatch(text)
     if not match:
         raise _malformed(text)
-    args, kwargs = [], {}
+    args = []
+    kwargs = {}
     for argument in _items(match[2] or "", text):
         keyword = _KEYWORD.fullmatch(argument)
         if not keyword:
@@ -59,7 +60,8 @@ def _call(text: str) -> Call:
 
 def _items(listed: str, op: str) -> list[str]:
     """What stands between the commas that are in no brackets or quotes."""
-    items, expected = [""], []
+    items = [""]
+    expected = []
     for piece in _PIECE.findall(listed):
         if piece in _CLOSING:
             expected.append(_CLOSING[piece])

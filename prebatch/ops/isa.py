@@ -122,11 +122,13 @@ class VideoFromTfds(Op):
     def __call__(self, batch: Batch, context: Context) -> Batch:
         if "video" not in batch:
             raise UsageError("there is no 'video' column. Put tfds_image_to_tfds_video before it.")
-        canvas, video = Canvas.of(batch, context), batch["video"]
+        canvas = Canvas.of(batch, context)
+        video = batch["video"]
         result = {name: value for name, value in batch.items() if name.startswith("_")}
         result |= {name: batch[name] for name in objects.with_lengths(batch, context)}
         for name in canvas.names:
-            value, role = batch[name], context.roles[name]
+            value = batch[name]
+            role = context.roles[name]
             if role == "depth":
                 value = as_float(canvas.with_channels(value))
             elif role == "mask":

@@ -20,7 +20,8 @@ def run_in_its_library(run: Callable[[Batch], Batch], batch: Batch) -> Batch:
 
 
 def backend_of(arrays: Iterable[Any]) -> ArrayBackend:
-    jax, torch_arrays = sys.modules.get("jax"), sys.modules.get("prebatch.ops.torch_arrays")
+    jax = sys.modules.get("jax")
+    torch_arrays = sys.modules.get("prebatch.ops.torch_arrays")
     for array in arrays:
         if jax and isinstance(array, jax.Array):
             from prebatch.ops.backend_jax import JAX

@@ -57,7 +57,8 @@ class DeleteSmallMasks(MaskOp):
         integer("max_instances_after", self.max_instances_after, high=MAX_INSTANCES)
 
     def renumber(self, ids: Array, context: Context) -> Array:
-        xp, candidates = context.xp, np.arange(self.max_instances, dtype=np.int32)
+        xp = context.xp
+        candidates = np.arange(self.max_instances, dtype=np.int32)
         canvas = Canvas.of({"mask": ids}, dataclasses.replace(context, roles={"mask": "mask"}))
         if any(size != 1 for size in canvas.leading[len(context.rows) :]):
             raise UsageError("it works on single frames, and these masks have several.")
@@ -68,7 +69,8 @@ class DeleteSmallMasks(MaskOp):
         else:
             counts = (flat[..., None, :] == candidates[:, None]).sum(-1)
         counts = xp.where(candidates == 0, flat.shape[-1] + 1, counts)  # The background stays first.
-        own, other = counts[..., :, None], counts[..., None, :]
+        own = counts[..., :, None]
+        other = counts[..., None, :]
         rank = ((other > own) | ((other == own) & (candidates < candidates[:, None]))).sum(-1)
         minimum = int(np.float32(flat.shape[-1]) * np.float32(self.threshold))
         table = xp.where((rank < self.max_instances_after) & (counts >= minimum), rank, 0)

@@ -43,10 +43,13 @@ class Mixup(Op):
     def __call__(self, batch: Batch, context: Context) -> Batch:
         if not context.training:
             return {**batch, "label": self.labels(batch, None, context)}
-        canvas, backend, result = Canvas.of(batch, context), context.backend, dict(batch)
+        canvas = Canvas.of(batch, context)
+        backend = context.backend
+        result = dict(batch)
         mixture = self.mixture(canvas, context)
         views = (None,) * (len(canvas.leading) - len(context.rows))
-        weight, box = mixture.weight[(..., *views, None, None, None)], mixture.box[(..., *views, slice(None))]
+        weight = mixture.weight[(..., *views, None, None, None)]
+        box = mixture.box[(..., *views, slice(None))]
         for name in canvas.names:
             mix = functools.partial(self._mixed, backend, name == PADDING_MASK)
             result[name] = canvas.like(
@@ -67,7 +70,9 @@ class Mixup(Op):
     def mixture(self, canvas: Canvas, context: Context) -> Mixture:
         """Raises unless the batch can be mixed."""
         self._check(canvas, context)
-        xp, draws, (height, width) = context.xp, context.draws(), canvas.size
+        xp = context.xp
+        draws = context.draws()
+        height, width = canvas.size
         shared = _in_pairs(
             lambda one, other: fold(xp, xp.minimum(one, other), xp.maximum(one, other)), context, draws.state
         )
@@ -102,7 +107,8 @@ class Mixup(Op):
         )
 
     def _vectors(self, label: Array, smoothing: float, context: Context) -> Array:
-        extra, classes = label.ndim - len(context.rows), self.classes or context.classes
+        extra = label.ndim - len(context.rows)
+        classes = self.classes or context.classes
         if extra == 1 and (label.dtype.kind not in "iu" or label.shape[-1] == classes):
             vectors = as_float(label)
             return vectors * (1 - smoothing) + vectors.sum(-1, keepdims=True) * (smoothing / label.shape[-1])
@@ -149,7 +155,9 @@ def _in_pairs(function: Callable[..., Array], context: Context, values: Array, *
         return array.reshape((*pairs, 2, *array.shape[len(rows) :]))[(*[slice(None)] * len(pairs), which)]
 
     def both(values: Array, *shared: Array) -> Array:
-        even, odd, numbers = half(values, 0), half(values, 1), [half(array, 0) for array in shared]
+        even = half(values, 0)
+        odd = half(values, 1)
+        numbers = [half(array, 0) for array in shared]
         made = context.xp.stack([function(even, odd, *numbers), function(odd, even, *numbers)], len(pairs))
         return made.reshape(values.shape)
 

@@ -66,7 +66,8 @@ def for_model(config: Mapping[str, Any], *, training: bool = False) -> str:
 
 def _of_timm(config: Mapping[str, Any]) -> _Preprocessing:
     _, height, width = map(int, config["input_size"])
-    method, mode = config["interpolation"], config.get("crop_mode") or "center"
+    method = config["interpolation"]
+    mode = config.get("crop_mode") or "center"
     if method not in _PILLOW_METHODS.values():
         raise _unsupported(f"interpolation {method!r}")
     scaled = [math.floor(side / (config.get("crop_pct") or 0.875)) for side in (height, width)]

@@ -39,7 +39,8 @@ def moved(batch: Batch, canvas: Canvas, motion: Motion, context: Context) -> Bat
     """The batch with its objects moved. `canvas` is the one before the motion."""
     if not has_objects(context):
         return batch
-    zeros, result = context.per_row(np.zeros(motion.views, np.float32)), dict(batch)
+    zeros = context.per_row(np.zeros(motion.views, np.float32))
+    result = dict(batch)
     window = motion.window or (0, 0, canvas.size[1], canvas.size[0])
     motion = motion._replace(
         matrix=[as_float(zeros + number) for number in motion.matrix],
@@ -93,7 +94,8 @@ def to_original(boxes: Any, batch: Mapping[str, Any]) -> np.ndarray:
 
 
 def _in_original(values: np.ndarray, matrix: np.ndarray) -> np.ndarray:
-    linear, shift = matrix.reshape(2, 3)[:, :2].T, matrix[2::3]
+    linear = matrix.reshape(2, 3)[:, :2].T
+    shift = matrix[2::3]
     if values.shape[-1:] == (4,):
         corners = values[..., np.array(_CORNERS)] @ linear + shift
         return np.concatenate([corners.min(-2), corners.max(-2)], -1)
@@ -118,7 +120,9 @@ def _spread(motion: Motion, axes: int) -> Motion:
 def _forward(matrix: Sequence[Array], x: Array, y: Array) -> tuple[Array, Array]:
     """Where the input's point is in the output."""
     a, b, c, d, e, f = matrix
-    x, y, determinant = x - c, y - f, a * e - b * d
+    x = x - c
+    y = y - f
+    determinant = a * e - b * d
     return (x * e - y * b) / determinant, (y * a - x * d) / determinant
 
 
@@ -138,8 +142,11 @@ def _boxes(xp: Any, boxes: Array, motion: Motion) -> Array:
 
 def _points(name: str, batch: Batch, motion: Motion, context: Context) -> Array:
     """A point counts pixels, as in COCO: (0, 0) is the centre of the first."""
-    xp, axes, leading = context.xp, objects.axes_of(name, batch, context), len(context.rows) + len(motion.views)
-    points, motion = as_float(aligned(batch[name], axes, leading)), _spread(motion, axes - 1)
+    xp = context.xp
+    axes = objects.axes_of(name, batch, context)
+    leading = len(context.rows) + len(motion.views)
+    points = as_float(aligned(batch[name], axes, leading))
+    motion = _spread(motion, axes - 1)
     old_x, old_y = points[..., 0] + 0.5, points[..., 1] + 0.5
     x, y = _forward(motion.matrix, old_x, old_y)
     if points.shape[-1] == 2:
@@ -150,7 +157,8 @@ def _points(name: str, batch: Batch, motion: Motion, context: Context) -> Array:
         is_seen = is_seen & (x >= 0) & (x <= motion.size[1]) & (y >= 0) & (y <= motion.size[0])
         points = xp.stack([xp.where(is_seen, one, np.float32(0)) for one in (x - 0.5, y - 0.5, points[..., 2])], -1)
     if pairs := pairs_of(context.roles[name]):
-        order, (a, b, _, d, e, _) = np.arange(points.shape[-2]), motion.matrix
+        order = np.arange(points.shape[-2])
+        a, b, _, d, e, _ = motion.matrix
         order[np.array(pairs)] = np.array(pairs)[:, ::-1]
         swapped = context.backend.with_free_sharding(lambda values: values[..., order, :], points)
         points = xp.where((a * e - b * d < 0)[..., None], swapped, points)

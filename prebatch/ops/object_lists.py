@@ -26,7 +26,8 @@ def padded(batch: Batch, names: Sequence[str]) -> Batch:
         if not isinstance(rows, np.ndarray):
             raise UsageError(f"{name!r} must be an array, or an object array of them, not a {type(rows).__name__}.")
         lengths = np.array([len(row) for row in rows.flat], np.int32).reshape(rows.shape)
-        result[name], result[name + LENGTH] = _stacked(rows, max(lengths.max(), 1)), lengths
+        result[name] = _stacked(rows, max(lengths.max(), 1))
+        result[name + LENGTH] = lengths
     return result
 
 
@@ -55,7 +56,8 @@ def with_stacked_masks(batch: Batch, context: Context) -> Batch:
 
 def without_empty_boxes(batch: Batch, context: Context) -> Batch:
     """Boxes under a pixel wide or high go, with all that belongs to them. The others move up, in their order."""
-    xp, result = context.xp, dict(batch)
+    xp = context.xp
+    result = dict(batch)
     for owner in objects.columns(batch, context, BOXES):
         boxes = batch[owner]
         stays = (boxes[..., 2] - boxes[..., 0] >= _LEAST_SIDE) & (boxes[..., 3] - boxes[..., 1] >= _LEAST_SIDE)
@@ -64,7 +66,8 @@ def without_empty_boxes(batch: Batch, context: Context) -> Batch:
             continue
         slots = np.arange(stays.shape[-1], dtype=np.int32)
         ranks = xp.where(stays, slots, slots + len(slots))
-        order, count = context.backend.with_free_sharding(xp.argsort, ranks), stays.sum(-1).astype(np.int32)
+        order = context.backend.with_free_sharding(xp.argsort, ranks)
+        count = stays.sum(-1).astype(np.int32)
         members = [name for name in objects.columns(batch, context) if objects.owner_of(name, context) == owner]
         for name in (owner, *members):
             if is_numeric(batch[name]):
@@ -77,8 +80,11 @@ def without_empty_boxes(batch: Batch, context: Context) -> Batch:
 
 
 def _moved_up(name: str, batch: Batch, order: Array, count: Array, context: Context) -> Array:
-    xp, axes, leading = context.xp, objects.axes_of(name, batch, context), count.ndim
-    values, slots = aligned(batch[name], axes, leading), order.shape[-1]
+    xp = context.xp
+    axes = objects.axes_of(name, batch, context)
+    leading = count.ndim
+    values = aligned(batch[name], axes, leading)
+    slots = order.shape[-1]
     if values.shape[leading] != slots:
         raise UsageError(
             f"{name!r} has {values.shape[leading]} items in a row, but the boxes that it belongs to have {slots}. "

@@ -94,7 +94,8 @@ def check_values(batch: Batch, context: Context) -> None:
             raise UsageError(problem)
     for name in columns(batch, context):
         owner = owner_of(name, context)
-        own, boxes = batch.get(name + LENGTH), batch.get(f"{owner}{LENGTH}")
+        own = batch.get(name + LENGTH)
+        boxes = batch.get(f"{owner}{LENGTH}")
         if isinstance(own, np.ndarray) and isinstance(boxes, np.ndarray) and (own != boxes).any():
             raise UsageError(
                 f"{name!r} belongs to each of {owner!r}, but a row has {own[own != boxes][0]} of them for "

@@ -20,7 +20,8 @@ class NextTokenTargets(Op):
             needed.append("loss_mask")
         if needed:
             raise UsageError(f"it needs the columns of the documents recipe, and this batch lacks {', '.join(needed)}.")
-        tokens, segments = batch["tokens"].astype(np.int32), batch["segment_ids"].astype(np.int32)
+        tokens = batch["tokens"].astype(np.int32)
+        segments = batch["segment_ids"].astype(np.int32)
         arrays = [tokens, segments, *([batch["loss_mask"]] if "loss_mask" in batch else [])]
         made = context.backend.with_free_sharding(functools.partial(_targets, context.backend), *arrays)
         return {**batch, "tokens": tokens, "segment_ids": segments, **made}
@@ -32,7 +33,8 @@ def _targets(backend: ArrayBackend, tokens: Array, segments: Array, loss_mask: A
     def following(values: Array) -> Array:
         return xp.concatenate([values[..., 1:], xp.zeros_like(values[..., :1])], axis=-1)
 
-    is_token, places = segments > 0, np.arange(segments.shape[-1], dtype=np.int32)
+    is_token = segments > 0
+    places = np.arange(segments.shape[-1], dtype=np.int32)
     goes_on = is_token & (following(segments) == segments)
     # A segment starts after each place where none goes on.
     starts = backend.running_maximum(xp.where(goes_on, 0, places + 1))

@@ -46,7 +46,8 @@ class Layer(NamedTuple):
 
 def _timm(layer: Layer) -> list[Option]:
     """Its `inc1` table, in which every op grows stronger with the magnitude."""
-    level, (height, width) = layer.level, layer.size
+    level = layer.level
+    height, width = layer.size
     return [
         *_HISTOGRAMS,
         _INVERT,
@@ -145,7 +146,9 @@ class RandAugment(EditOp):
     def edits(self, canvas: Canvas, context: Context) -> list[Edit]:
         if not context.training:
             return []
-        xp, all_draws, made = context.xp, canvas.draws(context), []
+        xp = context.xp
+        all_draws = canvas.draws(context)
+        made = []
         for at in range(self.layers):
             draws = dataclasses.replace(all_draws, first=all_draws.first + at * _DRAWS_OF_A_LAYER)
             sign = 1 - 2 * draws.below(2, 2).astype(np.float32)

@@ -79,7 +79,8 @@ def _calls(ops: OpList) -> list[Call | Function]:
 
 def _with_ranges(steps: Sequence[Step]) -> list[Step]:
     """Tells each step the range of the pixels that it gets."""
-    pixels, told = PixelRange(), []
+    pixels = PixelRange()
+    told = []
     for step in steps:
         told.append(dataclasses.replace(step, pixels=pixels))
         with step.named():

@@ -41,7 +41,9 @@ def _by_products(backend: ArrayBackend, pixels: Array, down: Taps, across: Taps)
     """Accelerators are built for matrix products, and are poor at picking pixels."""
 
     def matrix(taps: Taps, stored: int) -> Array:
-        index, weight, pixel = backend.send(taps.index), backend.send(taps.weight), np.arange(stored, dtype=np.int32)
+        index = backend.send(taps.index)
+        weight = backend.send(taps.weight)
+        pixel = np.arange(stored, dtype=np.int32)
         return sum(as_float(index[..., at, None] == pixel) * weight[..., at, None] for at in range(index.shape[-1]))
 
     rows = backend.product("...hwc,...yh->...ywc", as_float(pixels), matrix(down, pixels.shape[-3]))
@@ -84,7 +86,9 @@ def _image_by_image(pixels: np.ndarray, down: Taps, across: Taps) -> np.ndarray:
     down, across = without_idle_taps(down), without_idle_taps(across)
     tables = [table for table in (*down, *across) if table is not None]
     leading = np.broadcast_shapes(pixels.shape[:-3], *(table.shape[:-2] for table in tables))
-    height, width, channels = down.index.shape[-2], across.index.shape[-2], pixels.shape[-1]
+    height = down.index.shape[-2]
+    width = across.index.shape[-2]
+    channels = pixels.shape[-1]
     dtype = pixels.dtype if down.weight is None else np.float32
     result = np.empty((*leading, height, width, channels), dtype)
     pixels = np.broadcast_to(pixels, leading + pixels.shape[-3:])
@@ -149,14 +153,21 @@ class _Scratch:
 
 def _interpolate(image: np.ndarray, down: Taps, across: Taps, out: np.ndarray, scratch: _Scratch) -> None:
     """Picking columns costs far more than picking rows, so it happens on whichever side has fewer rows."""
-    channels, top, bottom = image.shape[-1], down.index.min(), down.index.max() + 1
-    image, out = image[top:bottom].reshape(bottom - top, -1), out.reshape(len(out), -1)
+    channels = image.shape[-1]
+    top = down.index.min()
+    bottom = down.index.max() + 1
+    image = image[top:bottom].reshape(bottom - top, -1)
+    out = out.reshape(len(out), -1)
     vertical = 0, down.index.T - top, down.weight.T[..., None]
     horizontal = 1, _flat(across.index.T, channels), np.repeat(across.weight.T, channels, axis=1)
     if len(image) <= len(out):
-        first, second, shape = horizontal, vertical, (len(image), out.shape[1])
+        first = horizontal
+        second = vertical
+        shape = (len(image), out.shape[1])
     else:
-        first, second, shape = vertical, horizontal, (len(out), image.shape[1])
+        first = vertical
+        second = horizontal
+        shape = (len(out), image.shape[1])
     halfway = scratch.get("halfway", shape)
     scratch.blend(image, *first, halfway)
     scratch.blend(halfway, *second, out)

@@ -73,7 +73,8 @@ class Rotate(Op):
     views = 4
 
     def __call__(self, batch: Batch, context: Context) -> Batch:
-        canvas, xp = Canvas.of(batch, context), context.xp
+        canvas = Canvas.of(batch, context)
+        xp = context.xp
         if canvas.size[0] != canvas.size[1]:
             raise DoesNotFitError(f"it needs square images, not {canvas.size[0]}x{canvas.size[1]}. Crop first.")
         at = len(canvas.leading)
@@ -86,7 +87,8 @@ class Rotate(Op):
         def of_masks(masks: Array) -> Array:
             return xp.stack([xp.rot90(masks[..., 0, :, :, :], turns, (at + 1, at + 2)) for turns in range(4)], at)
 
-        (cosine, sine), half = np.array([[1, 0, -1, 0], [0, 1, 0, -1]], np.float32), canvas.size[0] / 2
+        cosine, sine = np.array([[1, 0, -1, 0], [0, 1, 0, -1]], np.float32)
+        half = canvas.size[0] / 2
         matrix = cosine, -sine, half * (1 - cosine + sine), sine, cosine, half * (1 - cosine - sine)
         return motion.moved(result, canvas, motion.Motion(matrix, (*canvas.views, 4), canvas.size, of_masks), context)
 

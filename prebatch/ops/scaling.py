@@ -160,7 +160,8 @@ def composed(scalings: Sequence[Step], name: str, channels: int, context: Contex
         op: Any = step.op
         with step.named():
             factor, offset = op.coefficients(name, channels, step.within(context))
-        scale, shift = scale * factor, shift * factor + offset
+        scale = scale * factor
+        shift = shift * factor + offset
     return scale, shift
 
 
@@ -175,7 +176,8 @@ def check_floats(steps: Sequence[Step], batch: Batch, context: Context) -> None:
         wants_levels = isinstance(step.op, ValueRange | ToUint8 | HsvNoise)
         wants_levels |= isinstance(step.op, Normalize) and min(step.op.std) > 16
         for name in context.unknown_range:
-            pixels, is_float = batch[name], name in _floats(context)
+            pixels = batch[name]
+            is_float = name in _floats(context)
             if not isinstance(pixels, np.ndarray) or not pixels.size:
                 continue
             with step.named():

@@ -41,7 +41,8 @@ def taps_for(xp: Any, axis: Axis, methods: tuple[str, ...], pick: Array = None) 
     slots = np.arange(max(option.index.shape[-1] for option in options))
     index, weight = 0, np.float32(0)
     for number, option in enumerate(options):
-        chosen, count = pick[..., None, None] == number, option.index.shape[-1]
+        chosen = pick[..., None, None] == number
+        count = option.index.shape[-1]
         source = np.minimum(slots, count - 1)
         weights = np.float32(1) if option.weight is None else option.weight[..., source]
         index = xp.where(chosen, option.index[..., source], index)
@@ -114,10 +115,12 @@ def _nearest(xp: Any, axis: Axis, out: Array, method: str) -> Taps:
 
 def _area(xp: Any, axis: Axis, out: Array) -> Taps:
     ratio = to_float(axis.length) / to_float(axis.scaled)
-    begin, end = to_float(out) * ratio, to_float(out + 1) * ratio
+    begin = to_float(out) * ratio
+    end = to_float(out + 1) * ratio
     if axis.pitch is not None:
         edges = _stored_coordinate(xp, axis, begin), _stored_coordinate(xp, axis, end)
-        begin, end = xp.minimum(*edges), xp.maximum(*edges)
+        begin = xp.minimum(*edges)
+        end = xp.maximum(*edges)
     if axis.pitch is None and isinstance(axis.length, int) and isinstance(axis.scaled, int):
         count = -(-axis.length // axis.scaled) + (axis.length % axis.scaled > 0)
     else:

@@ -37,7 +37,8 @@ class MakeTextFeatures(Op):
         seeds = None
         if draws:
             seeds = np.ascontiguousarray(context.draws().bits(np.arange(2))).view(np.uint64).reshape(-1)
-        texts, kernels = np.asarray(batch["text"], object).reshape(-1), native.kernels()
+        texts = np.asarray(batch["text"], object).reshape(-1)
+        kernels = native.kernels()
         made = text_compiled.columns(kernels, features, texts, seeds) if kernels else None
         made = made or features.columns(pa.array(texts, pa.string()).fill_null(""), seeds)
         padding = np.flatnonzero(np.asarray(context.index) < 0)
@@ -55,7 +56,8 @@ class ExpandProjection(Op):
         self._quantize = flag("quantize", quantize)
 
     def __call__(self, batch: Batch, context: Context) -> Batch:
-        features, result = _features(context), dict(batch)
+        features = _features(context)
+        result = dict(batch)
         if not features.projection:
             return result
         if not context.backend.has_uint32:

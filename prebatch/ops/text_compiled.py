@@ -20,7 +20,8 @@ def columns(
     kernels: Any, features: TextFeatures, texts: np.ndarray, seeds: np.ndarray | None
 ) -> dict[str, np.ndarray] | None:
     """None if some text is not a `str`."""
-    width, words = features.gbst_max_token_len or features.max_seq_len, features.max_seq_len
+    width = features.gbst_max_token_len or features.max_seq_len
+    words = features.max_seq_len
     kinds = zip(COLUMNS, ((width,), (), (words, CODE_WORDS), ()), ("int32", "int32", "uint32", "float32"), strict=True)
     made = {name: codecs.empty((len(texts), *shape), dtype) for name, shape, dtype in kinds if name in features.names}
     training = seeds is not None

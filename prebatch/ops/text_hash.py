@@ -31,8 +31,10 @@ def codes_of(tokens: pa.Array) -> np.ndarray:
     data, edges = bytes_of(tokens)
     data = np.concatenate([data, np.zeros(8, np.uint8)])
     eights = np.ndarray(len(data) - 7, "<u8", data, strides=(1,))  # The 8 bytes from every offset on.
-    at, left = edges[:-1].copy(), np.diff(edges)
-    u, v = left.astype(np.uint64) * _A, np.zeros(len(tokens), np.uint64)
+    at = edges[:-1].copy()
+    left = np.diff(edges)
+    u = left.astype(np.uint64) * _A
+    v = np.zeros(len(tokens), np.uint64)
     long = np.flatnonzero(left >= 8)
     while len(long):
         u[long] = (u[long] ^ (_shift(_signed(eights[at[long]]) * _A) * _A)) * _A
@@ -59,7 +61,8 @@ def _signed(words: np.ndarray) -> np.ndarray:
 
 def features_of(xp: Any, codes: Array, size: int) -> Array:
     """float32 [..., size] of -1, 0 and 1, from codes [..., 4]. A code of zeros, which is padding, gives zeros."""
-    state, count = tuple(codes[..., word] for word in range(CODE_WORDS)), -(-size // 64)
+    state = tuple(codes[..., word] for word in range(CODE_WORDS))
+    count = -(-size // 64)
     if xp is np:
         states = itertools.accumulate(range(count - 1), lambda last, _: _next(last), initial=state)
         octets = np.stack([half for pair in states for half in pair], axis=-1).view(np.uint8)
@@ -93,7 +96,10 @@ def _times(word: _Word, constant: int) -> _Word:
     """The product modulo 2**64. What the low halves carry upwards is found from their 16-bit halves."""
     low, high = word
     c_low, c_high = np.uint32(constant & 0xFFFFFFFF), np.uint32(constant >> 32)
-    a, b, c, d = low & 0xFFFF, low >> 16, c_low & 0xFFFF, c_low >> 16
+    a = low & 0xFFFF
+    b = low >> 16
+    c = c_low & 0xFFFF
+    d = c_low >> 16
     middle = b * c + ((a * c) >> 16)
     carry = b * d + (middle >> 16) + ((a * d + (middle & 0xFFFF)) >> 16)
     return low * c_low, carry + low * c_high + high * c_low

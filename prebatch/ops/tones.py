@@ -68,7 +68,8 @@ def solarize_add(backend: ArrayBackend, pixels: Array, values: Array) -> Array:
 
 
 def equalize(backend: ArrayBackend, pixels: Array, values: Array) -> Array:
-    xp, levels = backend.xp, np.arange(256, dtype=np.int32)
+    xp = backend.xp
+    levels = np.arange(256, dtype=np.int32)
     height, width, channels = pixels.shape[-3:]
     counts = backend.histogram(pixels)
     before = xp.cumsum(counts, -1).astype(np.int32) - counts
@@ -87,7 +88,8 @@ def autocontrast(backend: ArrayBackend, pixels: Array, values: Array) -> Array:
 
 def blur(backend: ArrayBackend, pixels: Array, values: Array) -> Array:
     """Across and then down, with the image mirrored at its edges."""
-    xp, radius = backend.xp, values.shape[-1] - 1
+    xp = backend.xp
+    radius = values.shape[-1] - 1
     weights = backend.send(values.astype(np.int32)[..., None, None, None])
     for axis in (-2, -3):
         margins = [(0, 0)] * pixels.ndim

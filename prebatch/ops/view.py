@@ -130,7 +130,8 @@ class View:
         """
         lines = []
         for axis in (self.x, self.y):
-            (first, direction), (edge, step) = map(to_float, axis.order()), axis.line(xp)
+            first, direction = map(to_float, axis.order())
+            edge, step = axis.line(xp)
             lines.append((step * direction, edge + step * (first + (1 - direction) / 2)))
         (a, c), (e, f) = lines
         return a, np.float32(0), c, np.float32(0), e, f

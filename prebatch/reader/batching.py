@@ -80,10 +80,14 @@ def _chunks(
         return {name: values.reshape(*shape, *values.shape[1:]) for name, values in chunk.items()}
 
     epochs: collections.deque[int] = collections.deque(maxlen=_CHUNKS_AHEAD + 1)  # From the caller's chunk on.
-    whole, filled, is_first = Batch(), 0, True
+    whole = Batch()
+    filled = 0
+    is_first = True
     for part in lookahead:
-        held, own = Held(index, supply.get), part.steps
-        count, step_rows = len(own.numbers), own.step_rows
+        held = Held(index, supply.get)
+        own = part.steps
+        count = len(own.numbers)
+        step_rows = own.step_rows
         if part.places is not None:
             real = int(np.count_nonzero(own.numbers >= 0))
             lookahead.reach(count, own.epochs[0])
@@ -145,7 +149,9 @@ def _whole_steps(
     """
     step_rows = math.prod(shape)
     waiting: list[AlikeSteps] = []
-    count, given, seen = 0, 0, first * step_rows
+    count = 0
+    given = 0
+    seen = first * step_rows
     for window in windows:
         epochs = np.full(len(window.rows), window.epoch, np.int32)
         own = AlikeSteps(window.rows, {"_epoch": epochs, **window.counters}, shape)
@@ -155,9 +161,12 @@ def _whole_steps(
         waiting.append(own)
         count += len(own.numbers)
         if count >= least_rows or (count >= step_rows and len(waiting) > min(given, _MOST_WINDOWS)):
-            joined, cut = AlikeSteps.joined(waiting), count - count % step_rows
+            joined = AlikeSteps.joined(waiting)
+            cut = count - count % step_rows
             yield joined.part(slice(cut))
-            waiting, count, given = [joined.part(slice(cut, None))], count - cut, given + 1
+            waiting = [joined.part(slice(cut, None))]
+            count = count - cut
+            given = given + 1
     if count:
         yield AlikeSteps.joined(waiting)
 

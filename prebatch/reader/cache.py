@@ -33,7 +33,8 @@ class DiskCache:
     """
 
     def __init__(self, folder: str, capacity: int, root: str, manifest: Manifest) -> None:
-        self._folder, self._capacity = folder, capacity
+        self._folder = folder
+        self._capacity = capacity
         self._prefix = _digest(root)
         paths = {path for split in manifest.splits.values() for path in split.paths()}
         self._digests = {storage.join(root, path): _digest(manifest.files[path].checksum) for path in paths}
@@ -61,7 +62,8 @@ class DiskCache:
         return is_filled
 
     def put(self, url: str, checksum: int, data: Any) -> None:
-        path, size = self._path(url, checksum), memoryview(data).nbytes
+        path = self._path(url, checksum)
+        size = memoryview(data).nbytes
         try:
             with self._locked() as ledger:
                 if not _read(ledger):  # The folder was emptied, or the disk had no room for the ledger.
@@ -91,7 +93,8 @@ class DiskCache:
 
     def _take_stock(self, ledger: int) -> list[FileInfo]:
         """Corrects the ledger, comes down to the cap, and lists other datasets' entries, the oldest last."""
-        entries, current = [], set(self._digests.values())
+        entries = []
+        current = set(self._digests.values())
         for file in storage.walk(self._folder, depth=1):
             if _OURS.fullmatch(storage.name(file.url)):
                 # Writers hold the lock, so that of a partial file has died.

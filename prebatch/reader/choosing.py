@@ -57,7 +57,8 @@ def checked_mask(given: npt.ArrayLike, rows: int) -> np.ndarray:
 
 def has_true_label(reader: SplitReader, manifest: Manifest, split: str) -> np.ndarray | None:
     """For each visible row; or None where all have, if that is known without reading them."""
-    column, described = reader.spec.get(LABEL), manifest.splits[split]
+    column = reader.spec.get(LABEL)
+    described = manifest.splits[split]
     if column is None:
         return None  # What it is trained towards has another name, and nothing marks a row as lacking that.
     # A build stores no model's label in NAME_labelled.
@@ -66,7 +67,8 @@ def has_true_label(reader: SplitReader, manifest: Manifest, split: str) -> np.nd
     may_lack = column.is_numeric and len(column.shape) < 2 and not is_counted
     if not (has_flags or may_lack):
         return None
-    are_classes, zeros_lack = bool(manifest.classes), bool(manifest.recipe.get("keep_unlabelled"))
+    are_classes = bool(manifest.classes)
+    zeros_lack = bool(manifest.recipe.get("keep_unlabelled"))
 
     def test(chunk: Batch) -> np.ndarray:
         is_true = ~chunk[IS_PSEUDO].astype(bool) if has_flags else np.ones(len(chunk[LABEL]), bool)

@@ -70,7 +70,8 @@ def _plain(column: Column, stored: pa.Array) -> pa.Array:
         edges = edges_of([len(value) // column.item_bytes for value in values])
         return column.list_to_arrow(np.frombuffer(b"".join(values), column.dtype), edges).cast(kind)
     if column.codec:
-        rows, decode_into = np.empty((len(stored), *column.shape), column.dtype), codecs.row_decoder(column)
+        rows = np.empty((len(stored), *column.shape), column.dtype)
+        decode_into = codecs.row_decoder(column)
         for at, frame in enumerate(_frames(stored)):
             decode_into(frame, rows[at, ...])
     else:

@@ -39,7 +39,8 @@ class Feed:
 
     @classmethod
     def of(cls, source: BatchSource, reading: Reading, ops: Ops | None, training: bool, seed: int) -> "Feed":
-        settings, spec = source.op_settings(ops), source.spec
+        settings = source.op_settings(ops)
+        spec = source.spec
         online = source.online(ops, training=training, seed=seed, threads=1)  # The adapters have threads of their own.
         needs_text = online.has("text_features") and settings.attributes.get(ATTRIBUTE)
         needed = ["text"] if needs_text else []

@@ -21,7 +21,8 @@ def find(reader: SplitReader, keys: Iterable[str], seed: int, where: str) -> np.
     if "key" not in reader.spec or reader.spec["key"].dtype != STRING:
         raise UsageError(f"Rows are found by a `key` column of strings, which {where} lacks.")
     wanted = [_text(key) for key in ([keys] if isinstance(keys, str) else keys)]
-    index, search = reader.index, _Search(reader, wanted)
+    index = reader.index
+    search = _Search(reader, wanted)
     ends = np.cumsum([segment.stored for segment in reader.segments])
     filled = np.flatnonzero(index.rows)
     segments = np.split(filled, np.searchsorted(np.cumsum(index.stored_rows)[filled], ends[:-1], side="right"))
@@ -52,7 +53,8 @@ class _Search:
         """Looks through these until no key is missing. Returns the first and last key of each, if they are few."""
         if not self.missing:
             return []
-        edges, are_few = [], len(stored_batches) <= len(self.missing)
+        edges = []
+        are_few = len(stored_batches) <= len(self.missing)
         with contextlib.closing(self._reader.scan_numpy(["key"], stored_batches.tolist(), checked=checked)) as scan:
             for first, batch in scan:
                 keys = batch["key"].tolist()
@@ -83,9 +85,11 @@ class _Search:
             edges = dict(zip(places, self.read(stored_batches[places], checked=False), strict=False))
             if not (guesses and self.missing):
                 return
-            previous, spans = spans, {}
+            previous = spans
+            spans = {}
             for key, place in guesses.items():
-                (start, stop, low, high), (first, last) = previous[key], map(position, edges[place])
+                start, stop, low, high = previous[key]
+                first, last = map(position, edges[place])
                 if not low <= first <= last <= high:
                     continue
                 if position(key) < first:

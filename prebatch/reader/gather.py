@@ -79,7 +79,8 @@ class Cells:
         if self.name not in self.index.ways:
             return self._numpy(form, decoders)
         columns, way_of = self.index.ways[self.name]
-        ways, result = way_of[self.rows.stored_batches][self.rows.source], Batch()
+        ways = way_of[self.rows.stored_batches][self.rows.source]
+        result = Batch()
         for way in np.unique(ways).tolist():
             places = np.flatnonzero(ways == way)
             alike = dataclasses.replace(self, rows=self.rows[places], column=columns[way])
@@ -133,8 +134,10 @@ class Cells:
         return out
 
     def _from_blocks(self, spans: kernels.Spans, form: Form, decoders: Decoders) -> np.ndarray:
-        column, width = self.column, spans.size.item()
-        out, step = empty((len(self.rows), *column.shape), "uint8", form), max(_CACHED_BYTES // width, 1)
+        column = self.column
+        width = spans.size.item()
+        out = empty((len(self.rows), *column.shape), "uint8", form)
+        step = max(_CACHED_BYTES // width, 1)
 
         def decode(part: range) -> None:
             frames = np.empty((min(step, len(part)), width), np.uint8)
@@ -159,7 +162,8 @@ class Cells:
             raise pages.damaged(self.index.url(block), self.index.offset[block] + spans.begin[row])
 
     def _spans(self) -> kernels.Spans:
-        rows, width = self.rows, stored_width(self.column)
+        rows = self.rows
+        width = stored_width(self.column)
         begin = self.starts[:, 0].take(rows.source) + rows.within.astype(np.int64) * (4 if width is None else width)
         spans = kernels.Spans(self.buffers, rows.source, begin, np.array([8 if width is None else width]), self.pages)
         if width is not None:
@@ -167,7 +171,8 @@ class Cells:
         offsets = np.empty((len(rows), 8), np.uint8)
         self._copy(spans, offsets)
         first, last = offsets.view("<u4").T.astype(np.int64, order="C") * item_bytes(self.column)
-        begin, size = self.starts[:, 1].take(rows.source) + first, last - first
+        begin = self.starts[:, 1].take(rows.source) + first
+        size = last - first
         lengths = np.fromiter(map(len, self.buffers), np.int64, len(self.buffers))
         with self._damage():
             if ((size < 0) | (begin < 0) | (begin + size > lengths.take(rows.source))).any():
@@ -181,7 +186,9 @@ class Cells:
         return ends, values
 
     def _padded(self, spans: kernels.Spans, form: Form) -> Batch:
-        name, length, item = self.name, form.pad[self.name], self.column.item_bytes
+        name = self.name
+        length = form.pad[self.name]
+        item = self.column.item_bytes
         if not form.truncate and spans.size.max(initial=0) > length * item:
             row = int(np.argmax(spans.size > length * item))
             raise UsageError(
@@ -208,7 +215,8 @@ class Cells:
         else:
             row_bytes = _EXPANSION * sum(map(len, frames)) // max(len(frames), 1)
             rows = np.empty(len(frames), object)
-            decode, convert = codecs.value_decoder(column), _converter(column)
+            decode = codecs.value_decoder(column)
+            convert = _converter(column)
 
             def fill(row: int) -> None:
                 rows[row] = convert(decode(frames[row]))

@@ -84,7 +84,8 @@ class Lookahead:
             self._is_news = False
 
     def _is_due(self, part: RowsAhead, rows_left: int, epoch: int) -> bool:
-        budget, (current, *ahead) = self._supply.ahead_bytes, self._told
+        budget = self._supply.ahead_bytes
+        current, *ahead = self._told
         if ahead and (
             not (budget and len(part.blocks))  # A loop that reads no column has nothing to get ready.
             or sum(told.stored_bytes for told in ahead) + part.stored_bytes > budget
@@ -103,5 +104,6 @@ class Lookahead:
     def _take(self) -> bool:
         if part := self._next():
             self._told.append(part)
-            self._untold, self._is_news = None, True
+            self._untold = None
+            self._is_news = True
         return part is not None

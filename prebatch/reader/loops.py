@@ -106,8 +106,11 @@ class Loop(Generic[T]):
         """What `load_state_dict` does once it has checked the state."""
         if self.steps is not None:
             self.close()
-        self._cursor, self._is_resumed = None, True
-        self.tally.step, self.tally.has_ended, self.tally.reading = step, False, None
+        self._cursor = None
+        self._is_resumed = True
+        self.tally.step = step
+        self.tally.has_ended = False
+        self.tally.reading = None
 
     def __iter__(self) -> Generator[T]:
         if self.steps is None and loader_worker() != self._worker:
@@ -117,7 +120,8 @@ class Loop(Generic[T]):
             )
         start = self.step if self._is_resumed else 0
         batches = _tallied(self.open_at, start, self.tally, self.steps is None)
-        self._cursor, self._is_resumed = None, False
+        self._cursor = None
+        self._is_resumed = False
         self._passes.add(batches)
         self._latest_pass = weakref.ref(batches)
         return batches
@@ -187,9 +191,12 @@ def _following(open_at: Callable[[int], Generator[T]], tally: LoopTally) -> Gene
 def _tallied(open_at: Callable[[int], Generator[T]], start: int, tally: LoopTally, is_training: bool) -> Generator[T]:
     if is_training and consumers.is_lightning():
         consumers.refuse_lightning()
-    asked, pid, thread = time.perf_counter(), os.getpid(), threading.current_thread()
+    asked = time.perf_counter()
+    pid = os.getpid()
+    thread = threading.current_thread()
     tally.passes = own = tally.passes + 1
-    tally.thread, tally.has_ended = id(thread), False
+    tally.thread = id(thread)
+    tally.has_ended = False
     with contextlib.closing(_following(open_at, tally) if is_training else open_at(start)) as batches:
         for step, batch in enumerate(batches, start + 1):
             given = time.perf_counter()

@@ -61,7 +61,9 @@ class MappedFiles:
     """Maps a split's files as they are needed. Any thread may call it."""
 
     def __init__(self, index: Index, checked: Checked) -> None:
-        self._index, self.passed, self._passed_pages = index, checked.blocks, checked.pages
+        self._index = index
+        self.passed = checked.blocks
+        self._passed_pages = checked.pages
         self._has_pages = any(index.page_tables)
         self._owner = next(_owners)
         self._files: set[int] = set()
@@ -112,7 +114,8 @@ class MappedFiles:
         # Reading and mapping 2 MB at a time saves most page faults, but brings in bytes that are needed only later.
         if self.stays_cached:
             _advise(data.address, data.size, _HUGE_PAGES)
-        view, own_pages = memoryview(data).cast("B"), None
+        view = memoryview(data).cast("B")
+        own_pages = None
         if expected := self._index.page_tables[number]:
             table = memoryview(_map_file(url + pages.SUFFIX)[1]).cast("B")
             pages.check_table(url, data.size, table, expected)
@@ -149,9 +152,11 @@ class MappedSupply:
 
     def hurry(self, rows: LocatedRows, names: Iterable[str]) -> bool:
         """Asks the disk for just what these rows need, all at once. Page faults would read far more, in turn."""
-        index, whole = self._index, set[int]()
+        index = self._index
+        whole: set[int] = set()
         for name in names:
-            blocks, width = index.blocks[name][rows.stored_batches], stored_width(index.spec[name])
+            blocks = index.blocks[name][rows.stored_batches]
+            width = stored_width(index.spec[name])
             width = None if name in index.ways else width
             is_whole = [width is None or not index.page_tables[file] for file in index.shard[blocks].tolist()]
             for block in set(blocks[np.array(is_whole, bool)].tolist()) - whole:

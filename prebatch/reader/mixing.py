@@ -89,7 +89,9 @@ class Mix(BatchSource):
         self, datasets: tuple[Dataset | Weighted, ...], weights: Schedule[tuple[Fraction, ...]], rules: MixOptions
     ) -> None:
         super().__init__()
-        self.datasets, self._weights, self._rules = datasets, weights, rules
+        self.datasets = datasets
+        self._weights = weights
+        self._rules = rules
         self._used = {place: one for place, one in enumerate(datasets) if any(own[place] for own in weights.values)}
         for place, dataset in self._used.items():
             if not len(dataset):
@@ -194,7 +196,8 @@ class Mix(BatchSource):
         advice = "One op string cannot serve both; build them alike."
         agreed("dialect", "their recipes' `dialect`", advice)
         agreed("whole_image", "whether images are whole photos squeezed to one size", advice)
-        spec, roles = self.spec, {name: role for one in every.values() for name, role in one.roles.items()}
+        spec = self.spec
+        roles = {name: role for one in every.values() for name, role in one.roles.items()}
         for name in roles.keys() & spec.keys():
             _agreed({place: one.roles.get(name) for place, one in every.items()}, f"the role of {name!r}", advice)
         attributes = _Attributes({place: one.attributes for place, one in every.items()})
@@ -241,7 +244,8 @@ class Mix(BatchSource):
     def _checked_columns(self, names: Sequence[str] | None) -> list[str]:
         if names is None:
             names = list(dict.fromkeys(name for one in self._used.values() for name in one._checked_columns(None)))
-        specs, stored = self._own_specs(), self._stored
+        specs = self._own_specs()
+        stored = self._stored
         for name in names:
             columns = {place: spec.get(name) for place, spec in specs.items()}
             advice = "Leave it out with columns=[...], or build them alike."

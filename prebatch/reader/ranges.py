@@ -33,14 +33,21 @@ class Ranges:
 
     def holding(self, name: str, rows: LocatedRows) -> tuple[memoryview, np.ndarray]:
         """Just the bytes that hold such rows, and where in them the column would start, as in `Index.starts`."""
-        index, number, column = self._index, rows.stored_batches[rows.source[0]], self._index.spec[name]
-        block, starts = int(index.blocks[name][number]), index.starts[name][number].astype(np.int64)
-        low, high, width = int(rows.within[0]), int(rows.within[-1]) + 1, stored_width(column)
+        index = self._index
+        number = rows.stored_batches[rows.source[0]]
+        column = self._index.spec[name]
+        block = int(index.blocks[name][number])
+        starts = index.starts[name][number].astype(np.int64)
+        low = int(rows.within[0])
+        high = int(rows.within[-1]) + 1
+        width = stored_width(column)
         if width is not None:
             first = int(starts[0]) + low * width
             data = self.read(block, first, first + (high - low) * width)
             return data, starts - first
-        first, values, size = int(starts[0]), int(starts[1]), 4 * (high + 1)
+        first = int(starts[0])
+        values = int(starts[1])
+        size = 4 * (high + 1)
         data = self.read(block, first, max(values + high * _VALUE_BYTES, first + size))
         begin, end = (item_bytes(column) * int.from_bytes(data[4 * at : 4 * at + 4], "little") for at in (low, high))
         if values >= first and values + end <= first + len(data):
@@ -50,9 +57,13 @@ class Ranges:
 
     def read(self, block: int, start: int, stop: int) -> memoryview:
         """The result is short where the block ends first."""
-        index, file = self._index, self._index.shard[block]
-        url, size, offset = index.urls[file], int(index.file_sizes[file]), int(index.offset[block])
-        start, stop = offset + start, offset + min(stop, int(index.length[block]))
+        index = self._index
+        file = self._index.shard[block]
+        url = index.urls[file]
+        size = int(index.file_sizes[file])
+        offset = int(index.offset[block])
+        start = offset + start
+        stop = offset + min(stop, int(index.length[block]))
         if stop <= start:
             return memoryview(b"")
         try:

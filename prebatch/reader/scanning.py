@@ -36,7 +36,8 @@ def scan(
 
     With `joined`, small stored batches come as one, which saves most of Python's work.
     """
-    stored_batches, block_maps = stored_batches[index.rows[stored_batches] > 0], index.block_maps(names)
+    stored_batches = stored_batches[index.rows[stored_batches] > 0]
+    block_maps = index.block_maps(names)
     if not len(stored_batches):
         return
     sizes = index.stored_rows[stored_batches] * _ROW_BYTES
@@ -76,10 +77,12 @@ def scan(
 def _columns(
     index: Index, names: Sequence[str], stored_batches: np.ndarray, whole: dict[int, memoryview], ranges: Ranges
 ) -> tuple[int, list[Cells]]:
-    rows, cells = LocatedRows.all_of(index, stored_batches), []
+    rows = LocatedRows.all_of(index, stored_batches)
+    cells = []
     edges = np.cumsum([0, *index.rows[stored_batches].tolist()])
     for name in names:
-        buffers, starts = [], index.starts[name][stored_batches].astype(np.int64)
+        buffers = []
+        starts = index.starts[name][stored_batches].astype(np.int64)
         for place, block in enumerate(index.blocks[name][stored_batches].tolist()):
             data = whole.get(block)
             if data is None:

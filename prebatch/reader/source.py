@@ -200,10 +200,13 @@ class BatchSource(abc.ABC):
             mixed.counters_of_step(41250, 256, seed=0)["_source"]
         """
         layouts = batch_sizes(batch_size).map(lambda size: hosts.layout_for(size, self._stored_batch, 0, 1))
-        step, seed = hosts.whole_number("step", step, 0), hosts.whole_number("seed", seed)
+        step = hosts.whole_number("step", step, 0)
+        seed = hosts.whole_number("seed", seed)
         self._require_rows()
-        size, parts = layouts.at(step).batch_size, list[Batch]()
-        windows, count = self._windows(layouts, seed, step), 0
+        size = layouts.at(step).batch_size
+        parts: list[Batch] = []
+        windows = self._windows(layouts, seed, step)
+        count = 0
         while count < size:
             rows, epoch, counters = next(windows)
             parts.append({"_index": rows, "_epoch": np.full(len(rows), epoch, np.int32), **counters})

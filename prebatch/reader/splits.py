@@ -41,11 +41,14 @@ class SplitReader:
 
     def __init__(self, root: str, manifest: Manifest, split: str | Segment, options: Options | None = None) -> None:
         """Given a segment, it has all of that segment's columns, also those that no split shows."""
-        self.root, self.options = root, options or Options.of()
+        self.root = root
+        self.options = options or Options.of()
         if isinstance(split, Segment):
-            self.segments, self.spec = [split], split.all_columns
+            self.segments = [split]
+            self.spec = split.all_columns
         else:
-            self.segments, self.spec = manifest.splits[split].all_segments(), manifest.splits[split].columns
+            self.segments = manifest.splits[split].all_segments()
+            self.spec = manifest.splits[split].columns
         with contextlib.closing(Session(self.options.policy)) as session, session.applied():
             self.index = Index.read(root, manifest, self.segments, self.spec)
         self.is_local = storage.is_local(root)
@@ -82,7 +85,9 @@ class SplitReader:
 
     def take(self, rows: Sequence[int] | np.ndarray, columns: Iterable[str], form: Form = _PLAIN) -> Batch:
         """Visible rows, checked and decoded, in the order given. One that is out of range raises IndexError."""
-        names, numbers, whole = self._decodable(columns), self._numbers(rows), Batch()
+        names = self._decodable(columns)
+        numbers = self._numbers(rows)
+        whole = Batch()
         with gather.Decoders(self.options.decode_threads) as decoders:
             for places, cells in self._cells(numbers, names):
                 part = {name: values for each in cells for name, values in each.numpy(form, decoders).items()}
@@ -93,7 +98,9 @@ class SplitReader:
 
     def take_arrow(self, rows: Sequence[int] | np.ndarray, columns: Iterable[str]) -> pa.RecordBatch:
         """The same as they are stored, so with nothing decoded. The result is fit for `write_shard`."""
-        names, parts, order = list(columns), [], []
+        names = list(columns)
+        parts = []
+        order = []
         schema = arrow_schema({name: self.spec[name] for name in names})
         for places, cells in self._cells(self._numbers(rows), names):
             parts.append(pa.RecordBatch.from_arrays([each.arrow() for each in cells], schema=schema))
@@ -179,16 +186,21 @@ class _Shelf:
     """One process's mappings, or its connections and latest downloads, for `take`."""
 
     def __init__(self, reader: SplitReader) -> None:
-        self.pid, self._index, self._options = os.getpid(), reader.index, reader.options
+        self.pid = os.getpid()
+        self._index = reader.index
+        self._options = reader.options
         self._recent: collections.OrderedDict[int, memoryview] = collections.OrderedDict()
         self._files = MappedFiles(reader.index, reader._checked) if reader.is_local else None
-        self._session, self._ranges = Session(reader.options.policy), Ranges(reader.index)
+        self._session = Session(reader.options.policy)
+        self._ranges = Ranges(reader.index)
         self._fetcher = Fetcher(reader.index, self._session, reader._caches(), Pool(0))
         self._last_row = -2
 
     def is_scattered(self, rows: LocatedRows, names: list[str]) -> bool:
         """Whether to fetch the rows alone. A cache, and a caller who goes through rows in order, want whole blocks."""
-        index, last, self._last_row = self._index, self._last_row, int(rows.numbers[-1]) if len(rows) else -2
+        index = self._index
+        last = self._last_row
+        self._last_row = int(rows.numbers[-1]) if len(rows) else -2
         if not len(rows) or rows.numbers[0] == last + 1 or self._options.cache_dir:
             return False
         blocks = rows.blocks(index.block_maps(names))
@@ -214,9 +226,11 @@ class _Shelf:
     def get(self, blocks: np.ndarray) -> Blocks:
         if self._files:
             return self._files.get_current(blocks)
-        numbers, recent = blocks.tolist(), self._recent
+        numbers = blocks.tolist()
+        recent = self._recent
         by_block = {block: data for block in set(numbers) if (data := recent.pop(block, None))}
-        wanted, fetch = runs(self._index, np.setdiff1d(blocks, list(by_block))), self._fetcher.fetch
+        wanted = runs(self._index, np.setdiff1d(blocks, list(by_block)))
+        fetch = self._fetcher.fetch
         for fresh in (
             threads.mapped(fetch, wanted, self._options.connections) if len(wanted) > 1 else map(fetch, wanted)
         ):

@@ -216,13 +216,16 @@ class StoredRows(BatchSource):
 
     def _with_choice(self, choice: Choice) -> Self:
         view = self.for_adapter()
-        view._reader, view._choice, view._labelled = self._reader.showing(choice.selection), choice, None
+        view._reader = self._reader.showing(choice.selection)
+        view._choice = choice
+        view._labelled = None
         view._latest = LoopTally()
         return view
 
     def _labelled_split(self) -> Self | None:
         """The same rows in the split `NAME_labelled`, where they lie close together, if it can be told which."""
-        name, conditions = self.split + LABELLED_SUFFIX, self._choice.conditions if self._choice else ()
+        name = self.split + LABELLED_SUFFIX
+        conditions = self._choice.conditions if self._choice else ()
         if name not in self.manifest.splits or conditions is None:
             return None
         rows = type(self)(self.root, self.manifest, name, self._reader.options, is_pinned=self._is_pinned)

@@ -26,7 +26,9 @@ def runs(index: Index, blocks: np.ndarray, most_bytes: int = _JOINED_BYTES) -> l
     """Distinct blocks, in runs that lie end to end in a file. The run with the first of them comes first."""
     order = np.argsort(blocks)
     ranked = blocks[order]
-    shard, offset, length = index.shard[ranked], index.offset[ranked], index.length[ranked]
+    shard = index.shard[ranked]
+    offset = index.offset[ranked]
+    length = index.length[ranked]
     follows = np.zeros(len(blocks), bool)
     follows[1:] = (shard[1:] == shard[:-1]) & (offset[1:] == offset[:-1] + length[:-1])
     block_runs: list[list[int]] = []
@@ -35,7 +37,8 @@ def runs(index: Index, blocks: np.ndarray, most_bytes: int = _JOINED_BYTES) -> l
     for block, place, own, is_next in zip(*(each.tolist() for each in (ranked, order, length, follows)), strict=True):
         if is_next and size + own <= most_bytes:
             block_runs[-1].append(block)
-            soonest[-1], size = min(soonest[-1], place), size + own
+            soonest[-1] = min(soonest[-1], place)
+            size = size + own
         else:
             block_runs.append([block])
             soonest.append(place)
@@ -60,10 +63,14 @@ class Fetcher:
     """Downloads and checks blocks. `caches` has one, or None, for each of the index's files."""
 
     def __init__(self, index: Index, session: Session, caches: Sequence[DiskCache | None], pool: Pool) -> None:
-        self._index, self._session, self._caches, self._pool = index, session, caches, pool
+        self._index = index
+        self._session = session
+        self._caches = caches
+        self._pool = pool
 
     def fetch(self, run: list[int]) -> dict[int, memoryview]:
-        cache, by_block = self._caches[self._index.shard[run[0]]], {}
+        cache = self._caches[self._index.shard[run[0]]]
+        by_block = {}
         if cache:
             by_block = {block: data for block in run if (data := self._cached(cache, block))}
         for part in runs(self._index, np.setdiff1d(run, list(by_block))) if by_block else [run]:
@@ -89,7 +96,8 @@ class Fetcher:
 
     def _download(self, run: list[int]) -> dict[int, memoryview]:
         index = self._index
-        url, start = index.url(run[0]), int(index.offset[run[0]])
+        url = index.url(run[0])
+        start = int(index.offset[run[0]])
         data = self._pool.take(int(index.offset[run[-1]] + index.length[run[-1]]) + SLACK - start).data
         try:
             size = storage.read_into(url, start, data)
@@ -97,7 +105,8 @@ class Fetcher:
             raise supply.missing(url) from None
         if size != len(data):
             raise CorruptDataError(f"{url} is damaged: it is shorter than was written. Copy it again, or rebuild.")
-        by_block, at = {}, 0
+        by_block = {}
+        at = 0
         for block in run:
             length = int(index.length[block])
             by_block[block] = data[at : at + length + SLACK]
@@ -118,7 +127,8 @@ class StreamedSupply:
     ) -> None:
         """`keeps_recent` suits a mix, which comes back to a rare source's blocks after windows without them."""
         self.ahead_bytes = budget = options.read_ahead_bytes
-        self._index, self._connections = index, options.connections
+        self._index = index
+        self._connections = options.connections
         self._session = Session(options.policy, traffic)
         self._fetcher = Fetcher(index, self._session, caches, Pool(budget // 2, keeps_all=True))
         self._workers = Workers(options.connections, self._session.close)
@@ -140,7 +150,8 @@ class StreamedSupply:
         self._of_groups = np.flatnonzero(self._kept & index.in_group)
 
     def expect(self, blocks: np.ndarray) -> None:
-        held, wanted = self._held, dict.fromkeys(blocks.tolist())
+        held = self._held
+        wanted = dict.fromkeys(blocks.tolist())
         left = self._recent_bytes
         for block in [block for block in reversed(held) if block not in wanted and not self._kept[block]]:
             if (left := left - int(self._index.length[block])) < 0:
@@ -168,5 +179,6 @@ class StreamedSupply:
         """Runs with these blocks of column groups, and with their neighbours, which will be needed in time."""
         if not len(blocks):
             return []
-        wanted, unheld = set(blocks.tolist()), [block for block in self._of_groups.tolist() if block not in self._held]
+        wanted = set(blocks.tolist())
+        unheld = [block for block in self._of_groups.tolist() if block not in self._held]
         return [run for run in runs(self._index, np.array(unheld)) if not wanted.isdisjoint(run)]

@@ -37,7 +37,8 @@ class Held:
     """The buffers of one set of rows, which are asked for as its stored batches come into use."""
 
     def __init__(self, index: Index, get: Callable[[np.ndarray], Blocks]) -> None:
-        self._index, self._get = index, get
+        self._index = index
+        self._get = get
         self._buffers: dict[int, tuple[list[memoryview], list[Pages | None]]] = {}
 
     def cells(self, rows: LocatedRows, names: Iterable[str]) -> Iterator[Cells]:

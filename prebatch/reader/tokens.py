@@ -63,7 +63,8 @@ def _counted_tokens(dataset: StoredRows) -> int | None:
     packing = dataset.manifest.splits[dataset.split].packing
     if not packing:
         return None
-    tokens, places = packing["tokens"]["stored"], len(dataset) * packing["sequence_length"]
+    tokens = packing["tokens"]["stored"]
+    places = len(dataset) * packing["sequence_length"]
     return tokens if tokens / places == packing["fill"] else None
 
 
@@ -91,7 +92,8 @@ def _meanings(dataset: StoredRows) -> dict[str, Any]:
     """All in its tokenizer.json that decides which ids a text gets, by a name for messages."""
     manifest = dataset.manifest
     tokenizer = json.loads(manifests.read_file(dataset.root, manifest, manifest.artifacts["tokenizer"]))
-    model, vocabulary = tokenizer["model"], tokenizer["model"]["vocab"]
+    model = tokenizer["model"]
+    vocabulary = tokenizer["model"]["vocab"]
     if isinstance(vocabulary, list):  # Unigram lists pieces with their scores.
         vocabulary = {piece: number for number, (piece, _) in enumerate(vocabulary)}
     numbers = vocabulary | {token["content"]: token["id"] for token in tokenizer.get("added_tokens") or ()}

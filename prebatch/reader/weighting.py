@@ -46,7 +46,8 @@ class Weighted(BatchSource):
 
     def __init__(self, dataset: StoredRows, weights: str | float | npt.ArrayLike) -> None:
         super().__init__()
-        self.dataset, self.split = dataset, dataset.split
+        self.dataset = dataset
+        self.split = dataset.split
         self._given = weights if isinstance(weights, str) else _numbers(weights, len(dataset))
         values, groups = _weights_and_groups(dataset, self._given)
         _check(values)
@@ -219,8 +220,10 @@ def _check(values: np.ndarray) -> None:
             f"Row {row:,} has the weight {values[row]}. A weight is how often a row comes in an epoch, from 0 to "
             f"{MAX_TURNS:,}. `where` leaves rows out."
         )
-    rows, turns = len(values), float(values.sum(dtype=np.float64))
-    least, most = max(rows / MAX_ROWS_FOR_A_TURN, 0.75), max(rows * MAX_MEAN_WEIGHT, _ANY_MEAN_TURNS)
+    rows = len(values)
+    turns = float(values.sum(dtype=np.float64))
+    least = max(rows / MAX_ROWS_FOR_A_TURN, 0.75)
+    most = max(rows * MAX_MEAN_WEIGHT, _ANY_MEAN_TURNS)
     if not least <= turns <= most:
         raise UsageError(
             f"A weight is how often a row comes in an epoch, and those of these {rows:,} rows add up to {turns:,.6g}. "

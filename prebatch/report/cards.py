@@ -72,7 +72,8 @@ class Cards:
         return tag("figure", self._pictures(row), *texts, caption)
 
     def _pictures(self, row: Mapping[str, Any]) -> Html | None:
-        images, under = [], None
+        images = []
+        under = None
         for name, role in self._drawn.items():
             picture = pictures.overlay(row[name], under) if role == "mask" else pictures.thumbnail(row[name])
             if under is None and role == "image":

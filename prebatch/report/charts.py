@@ -25,7 +25,8 @@ def named_bars(counts: Sequence[tuple[str, int]], most: int) -> Html:
 
 def columns(counts: Sequence[int], ticks: Sequence[str], across: str, up: str) -> Html:
     """A histogram. `ticks` are spaced evenly along it."""
-    most, width = max(*counts, 1), (_RIGHT - _LEFT) / len(counts)
+    most = max(*counts, 1)
+    width = (_RIGHT - _LEFT) / len(counts)
     bars = (
         tag(
             "rect",

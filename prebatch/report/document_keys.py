@@ -28,8 +28,10 @@ class _StoredDocuments(NamedTuple):
 
 def find(dataset: Dataset, keys: Sequence[str]) -> list[Document] | None:
     """None where no key is a document's, so that they may be those of rows."""
-    reader, wanted = SplitReader(dataset.root, dataset.manifest, dataset.split), pa.array(keys, pa.string())
-    stored, rows = dict(_stored(dataset, keys)), dict[str, list[int]]()
+    reader = SplitReader(dataset.root, dataset.manifest, dataset.split)
+    wanted = pa.array(keys, pa.string())
+    stored = dict(_stored(dataset, keys))
+    rows: dict[str, list[int]] = {}
     for listed in unpacking.keys_of(reader):
         places = np.flatnonzero(pc.is_in(listed.keys, wanted).to_numpy(zero_copy_only=False))
         for key, row in zip(listed.keys.take(places).to_pylist(), listed.rows[places].tolist(), strict=True):
@@ -48,7 +50,8 @@ def find(dataset: Dataset, keys: Sequence[str]) -> list[Document] | None:
 
 def _stored(dataset: Dataset, keys: Sequence[str]) -> Iterator[tuple[str, _StoredDocuments]]:
     """A dataset of an earlier release has no such list."""
-    state, files = State.from_json(dataset.manifest.table), Files(dataset.root, dataset.manifest, "")
+    state = State.from_json(dataset.manifest.table)
+    files = Files(dataset.root, dataset.manifest, "")
     if not state.packs:
         return
     wanted = pointers.hashed(keys, dataset.manifest.recipe.get("seed", 0), HASH_PAIR)
@@ -70,7 +73,8 @@ def _document(reader: SplitReader, key: str, rows: list[int], columns: dict[str,
         is_own = pc.equal(batch["key"], key).to_numpy(zero_copy_only=False)
         own.append(batch.filter(is_own))
         places.append(np.repeat(some, counts)[is_own])
-    parts, dtype = pa.concat_batches(own), np.dtype(reader.spec["tokens"].dtype)
+    parts = pa.concat_batches(own)
+    dtype = np.dtype(reader.spec["tokens"].dtype)
     in_order = np.concatenate(places)[np.argsort(parts[fragments.OFFSET].to_numpy())]
     whole = fragments.rejoined(parts, dtype, across_gaps=True)
     tokens = {

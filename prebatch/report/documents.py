@@ -53,8 +53,10 @@ def notes(split: Split) -> Iterator[str]:
 
 
 def section(root: str, manifest: Manifest, name: str) -> Html:
-    split, survey = manifest.splits[name], SplitSurvey(root, manifest, name)
-    packing, decode = split.packing, decoder(root, manifest)
+    split = manifest.splits[name]
+    survey = SplitSurvey(root, manifest, name)
+    packing = split.packing
+    decode = decoder(root, manifest)
     accounts = [(unit, *(packing[unit][figure] for figure in _FIGURES)) for unit in ("documents", "tokens")]
     lengths = [(f"{1 << power:,} to {(2 << power) - 1:,}", count) for power, count in enumerate(packing["lengths"])]
     lengths = list(itertools.dropwhile(lambda bar: not bar[1], lengths))
@@ -86,7 +88,8 @@ def lines(row: Mapping[str, Any], decode: Decode | None) -> dict[str, str]:
     """A line for each segment of a row. Its text is quoted in parts, and `loss:` marks the assistant's."""
     described = {}
     for number, key in enumerate(json.loads(row["document_keys"]), 1):
-        places, offset = np.flatnonzero(row["segment_ids"] == number), int(row["document_offsets"][number - 1])
+        places = np.flatnonzero(row["segment_ids"] == number)
+        offset = int(row["document_offsets"][number - 1])
         text = _quoted(row, places, decode)
         described[f"segment_{number}"] = f"{key!r} from token {offset:,}, {len(places):,} tokens: {text}"
     return described if decode else described | {"note": _NO_DECODER}
@@ -111,7 +114,9 @@ def _quoted(row: Mapping[str, Any], places: np.ndarray, decode: Decode | None) -
 
 def row_table(row: Mapping[str, Any], decode: Decode | None, *, whole: bool = False) -> Html:
     """A line for each segment of a row, or for the beginnings of the first few."""
-    keys, segments, listed = json.loads(row["document_keys"]), row["segment_ids"], []
+    keys = json.loads(row["document_keys"])
+    segments = row["segment_ids"]
+    listed = []
     for number, key in enumerate(keys if whole else keys[:_SEGMENTS_SHOWN], 1):
         places = np.flatnonzero(segments == number)
         shown = places if whole else places[:_TOKENS_SHOWN]

@@ -58,9 +58,11 @@ def overlay(mask: np.ndarray, picture: np.ndarray | None) -> np.ndarray:
 
 def data_url(picture: np.ndarray) -> str:
     if max(picture.shape[:2]) <= EXACT_SIDE:
-        kind, data = "png", _png(picture)
+        kind = "png"
+        data = _png(picture)
     else:
-        kind, data = "jpeg", simplejpeg.encode_jpeg(np.ascontiguousarray(picture), quality=85)
+        kind = "jpeg"
+        data = simplejpeg.encode_jpeg(np.ascontiguousarray(picture), quality=85)
     return f"data:image/{kind};base64,{base64.b64encode(data).decode()}"
 
 

@@ -135,7 +135,8 @@ def _section(dataset: Dataset, rows: Iterator[Row]) -> Html:
 
 
 def _document_sections(chosen: ChosenDocuments) -> list[Html]:
-    decode, sections = documents.decoder(chosen.dataset.root, chosen.dataset.manifest), []
+    decode = documents.decoder(chosen.dataset.root, chosen.dataset.manifest)
+    sections = []
     for columns, tokens in chosen.documents:
         text = documents.marked(tokens, np.arange(len(tokens["tokens"])), decode)
         sections.append(tag("section", tag("pre", _aligned(_lines(columns, []))), text))

@@ -59,7 +59,8 @@ def _show(arguments: argparse.Namespace) -> None:
 
     if arguments.ops is not None and arguments.html is None:
         raise UsageError("--ops draws pictures, so it needs --html FILE.")
-    datasets, seed = _opened(arguments), arguments.seed or 0
+    datasets = _opened(arguments)
+    seed = arguments.seed or 0
     chosen: show.RowsToShow | show.ChosenDocuments
     if arguments.key is None:
         if arguments.batch_size is None:
@@ -135,7 +136,8 @@ def _source(datasets: Sequence[Dataset], arguments: argparse.Namespace) -> Batch
 
 def _for_each(arguments: argparse.Namespace, name: str) -> list[str]:
     """A flag's value for each dataset, or "" where there is none."""
-    values, count = getattr(arguments, name) or [""], len(arguments.datasets)
+    values = getattr(arguments, name) or [""]
+    count = len(arguments.datasets)
     if len(values) not in (1, count):
         raise UsageError(f"--{name} was given {len(values)} times. Give it once, or once for each DIR.")
     return values * (count // len(values))

@@ -26,7 +26,9 @@ def section(root: str, manifest: Manifest, name: str) -> Html:
     if split.packing:
         return joined([documents.section(root, manifest, name), columns])
 
-    survey, cards, classes = SplitSurvey(root, manifest, name), Cards(manifest, split), manifest.classes or []
+    survey = SplitSurvey(root, manifest, name)
+    cards = Cards(manifest, split)
+    classes = manifest.classes or []
     examples = cards.grid(survey.rows(survey.spread(cards.count)))
     scan = survey.scan(_label_columns(split, classes))
     pseudo = _pseudo_labelled(scan)
@@ -67,10 +69,12 @@ def _panel(title: str, *content: Html | None, notes: list[str]) -> Html:
 
 
 def _balance(split: Split, classes: list[str], scan: ScannedRows) -> Html | None:
-    labels, notes = scan.columns.get("label"), [f"From {_coverage(split, scan)}."]
+    labels = scan.columns.get("label")
+    notes = [f"From {_coverage(split, scan)}."]
     unlabelled = 0
     if "class_counts" in split.labels:
-        counts, unlabelled = dict(enumerate(split.labels["class_counts"])), split.labels.get("unlabelled", 0)
+        counts = dict(enumerate(split.labels["class_counts"]))
+        unlabelled = split.labels.get("unlabelled", 0)
         notes = [f"From all {split.examples:,} rows."]
     elif labels is None:
         return None
@@ -98,7 +102,9 @@ def _balance(split: Split, classes: list[str], scan: ScannedRows) -> Html | None
 
 
 def _confidence(split: Split, scan: ScannedRows, pseudo: np.ndarray) -> Html | None:
-    figures, notes, plot = split.labels, [], None
+    figures = split.labels
+    notes = []
+    plot = None
     if len(pseudo):
         confidence = scan.columns["confidence"][pseudo]
         counts, _ = np.histogram(confidence, np.linspace(0, 1, _CONFIDENCE_BINS + 1).astype(np.float32))
@@ -132,7 +138,8 @@ def _shuffle(split: Split, scan: ScannedRows, keys: dict[int, str]) -> Html | No
         f"Correlation {np.corrcoef(positions, ranks)[0, 1]:+.2f}, "
         f"where chance gives up to ±{min(3 / (len(keys) - 1) ** 0.5, 1):.2f}.",
     ]
-    labels, beside = scan.columns.get("label"), np.diff(scan.positions) == 1
+    labels = scan.columns.get("label")
+    beside = np.diff(scan.positions) == 1
     if labels is not None and labels.ndim == 1 and beside.any():
         counts = np.unique(labels, return_counts=True)[1]
         chance = (counts * (counts - 1)).sum() / (len(labels) * (len(labels) - 1))

@@ -70,7 +70,8 @@ def _aligned(table: list[list[str]]) -> list[str]:
 
 
 def _notes(split: Split, columns: bool) -> list[str]:
-    notes, labels = [], split.labels
+    notes = []
+    labels = split.labels
     if columns:
         notes.append("; ".join(f"{name} {column}" for name, column in split.columns.items()))
     if hidden := sum(segment.stored for segment in split.all_segments()) - split.examples:

@@ -40,7 +40,9 @@ class SplitSurvey:
 
     def rows(self, positions: Sequence[int]) -> Iterator[dict[str, Any]]:
         """Whole rows from checked stored batches, one at a time. It leaves out those that `ROW_BYTES` cannot cover."""
-        index, left, held = self._index, ROW_BYTES, set[int]()
+        index = self._index
+        left = ROW_BYTES
+        held: set[int] = set()
         for position, number in zip(positions, index.locate(np.array(positions, np.int64)).tolist(), strict=True):
             new = {int(block_map[number]) for block_map in index.block_maps(index.spec)} - held
             if (size := int(index.length[list(new)].sum())) <= left:

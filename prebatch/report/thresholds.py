@@ -49,7 +49,9 @@ def section(root: str, manifest: Manifest, split: Split) -> Html:
 
 def _stored(root: str, manifest: Manifest, split: Split, dropped: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
     """A build does not store the rows that it drops, but `label` only hides them."""
-    segments, readers, left = split.all_segments(), dict[int, SplitReader](), ROW_BYTES
+    segments = split.all_segments()
+    readers: dict[int, SplitReader] = {}
+    left = ROW_BYTES
     for row in (row for row in dropped if "row" in row):
         if (number := row["segment"]) not in readers:
             readers[number] = SplitReader(root, manifest, segments[number].unselected())

@@ -65,7 +65,8 @@ def exchange(
 ) -> tuple[Reply, bytes]:
     """Carries a request of a store's own client, whose connections have no deadline for a reply, nor a bound on it."""
     current = session.current()
-    timeout, headers = current.policy.timeout, {**headers, "Accept-Encoding": "identity"}
+    timeout = current.policy.timeout
+    headers = {**headers, "Accept-Encoding": "identity"}
     if method in ("PUT", "POST"):
         timeout *= _UPLOAD_TIMEOUTS
         headers["Content-Length"] = str(len(body))
@@ -145,7 +146,8 @@ class BucketFiles(HttpFiles, abc.ABC, Generic[A]):
 
     def candidates(self, folder: str, pattern: list[str]) -> Iterator[FileInfo]:
         """Lists the names that start as the pattern does. Past one page, it enters only the folders that match."""
-        root, levels = folder.rstrip("/") + "/", patterns.single_levels(pattern)
+        root = folder.rstrip("/") + "/"
+        levels = patterns.single_levels(pattern)
         prefix = root + patterns.literal_start("/".join(pattern))
         for page in self._pages(prefix, recursive=True):
             if page.next_token and levels:  # So this is the first.

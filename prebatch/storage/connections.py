@@ -128,7 +128,8 @@ class Connections:
                 return reply
             with reply:
                 reply.skip(_SEND_BYTES)
-            before, address = address, quoted(urljoin(address, reply.headers["location"]))
+            before = address
+            address = quoted(urljoin(address, reply.headers["location"]))
             if address.split("/")[:3] != before.split("/")[:3]:
                 headers = {name: value for name, value in headers.items() if name.lower() != "authorization"}
         raise StoreError(f"{address.partition('?')[0]} redirects in a loop. Check the address.")

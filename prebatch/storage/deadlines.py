@@ -40,7 +40,8 @@ class Incoming(io.RawIOBase):
         self._holder = connected.makefile("rb", 0)  # Keeps the socket open after a `Connection: close`.
         self._can_wait_for_all = isinstance(connected, KernelTimedSocket)
         self._seconds = _STRIDE_TIMEOUTS * timeout
-        self._owed, self._deadline = _STRIDE_BYTES, time.monotonic() + self._seconds
+        self._owed = _STRIDE_BYTES
+        self._deadline = time.monotonic() + self._seconds
         self._allowed_bytes = _HEAD_BYTES
         self._is_in_body = False
 

@@ -92,7 +92,8 @@ class GcsFiles(BucketFiles[GcsAccount]):
         """The client repeats a request that fails, and so goes on from its last chunk. If that lasts, all restarts."""
         from prebatch.storage import gcs_client
 
-        checksum, tries = _checksum(file), session.Tries(session.current(), url)
+        checksum = _checksum(file)
+        tries = session.Tries(session.current(), url)
 
         def attempt() -> None:
             repeats = itertools.count()
@@ -138,7 +139,8 @@ class GcsFiles(BucketFiles[GcsAccount]):
 
         def request(account: GcsAccount) -> None:
             blob = account.blob(url)
-            blob.crc32c, blob.chunk_size = checksum, _CHUNK_BYTES
+            blob.crc32c = checksum
+            blob.chunk_size = _CHUNK_BYTES
             blob.cache_control = "no-cache"  # For those who read a public dataset over HTTPS, without our parameter.
             if marks:
                 blob.metadata = {MARK: " ".join(marks)}

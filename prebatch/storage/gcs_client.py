@@ -28,7 +28,8 @@ class _Http:
     is_mtls = False
 
     def __init__(self, query: Callable[[], str], sign: Callable[[], dict[str, str]]) -> None:
-        self._query, self._sign = query, sign
+        self._query = query
+        self._sign = sign
 
     def request(
         self,
@@ -51,7 +52,8 @@ class _Http:
         response.status_code, response.reason, response.raw = reply.status, reply.reason, io.BytesIO(content)
         response.headers.update(reply.headers)
         response.request = requests.PreparedRequest()
-        response.request.method, response.request.url = method, address
+        response.request.method = method
+        response.request.url = address
         return response
 
 

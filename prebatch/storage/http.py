@@ -185,7 +185,9 @@ def _bytes_of(url: str, body: _Body, length: int | None) -> bytes:
 
 
 def _piece_of(url: str, length: int, body: _Body) -> Piece:
-    data, reply, file_size = _bytes_of(url, body, length), body.reply, body.file_size
+    data = _bytes_of(url, body, length)
+    reply = body.reply
+    file_size = body.file_size
     if file_size is None:
         reply.skip(MAX_UNSTATED_BYTES + 1)
         _check_bound(url, file_size := reply.received, MAX_UNSTATED_BYTES)

@@ -65,9 +65,12 @@ class RangeReader(io.RawIOBase):
         return data
 
     def _load(self, count: int) -> None:
-        kept, start = b"", self._position
+        kept = b""
+        start = self._position
         if self._size <= _SMALL_FILE:
-            kept, start, length = self._block, 0, self._size - len(self._block)
+            kept = self._block
+            start = 0
+            length = self._size - len(self._block)
         else:
             gap = self._position - self._block_start - len(self._block)
             ahead = 4 * len(self._block) if 0 <= gap <= _NEAR else 0
@@ -75,4 +78,5 @@ class RangeReader(io.RawIOBase):
         piece = self._fetch(start + len(kept), length)
         if (piece.file_size, piece.version) != (self._size, self._version):
             raise StoreError(f"{self.name} was replaced while it was being read. Run again.")
-        self._block, self._block_start = kept + piece.data, start
+        self._block = kept + piece.data
+        self._block_start = start

@@ -16,8 +16,11 @@ class Reply:
     """Its headers have come. `release` is told at the end whether the connection can serve another request."""
 
     def __init__(self, body: http.client.HTTPResponse, incoming: Incoming, release: Callable[[bool], None]) -> None:
-        self._body, self._incoming, self._release = body, incoming, release
-        self.status, self.reason = body.status, body.reason
+        self._body = body
+        self._incoming = incoming
+        self._release = release
+        self.status = body.status
+        self.reason = body.reason
         self.headers = {name.lower(): value for name, value in body.headers.raw_items()}
         self.length: int | None = body.length  # Of the body, if it is stated.
         self.received = 0
@@ -55,7 +58,8 @@ class Reply:
 
     def _receive(self, read: Callable[[Any], T], argument: object, size: int) -> T:
         self._incoming.expect(size)
-        had_failed, self._has_failed = self._has_failed, True
+        had_failed = self._has_failed
+        self._has_failed = True
         try:
             result = read(argument)
         except (OSError, ValueError, http.client.HTTPException) as error:

@@ -49,7 +49,8 @@ class S3Files(BucketFiles[S3Account]):
 
     def translated(self, url: str, error: Exception) -> Exception:
         if isinstance(error, botocore.exceptions.ClientError):
-            reply, stated = error.response["ResponseMetadata"], error.response.get("Error", {})
+            reply = error.response["ResponseMetadata"]
+            stated = error.response.get("Error", {})
             refusal = Refusal(reply["HTTPStatusCode"], "", reply.get("HTTPHeaders", {}), "")
             return self._coded_error(url, refusal, stated.get("Code", ""), stated.get("Message", ""))
         if isinstance(error, _NETWORK_ERRORS):
@@ -91,7 +92,8 @@ class S3Files(BucketFiles[S3Account]):
         if size <= _PART_BYTES:
             call("put_object", **_NO_CACHE, **_content(file.read()))
             return
-        mark, step = os.urandom(16).hex(), max(_PART_BYTES, -(-size // _MAX_PARTS))
+        mark = os.urandom(16).hex()
+        step = max(_PART_BYTES, -(-size // _MAX_PARTS))
         upload = call("create_multipart_upload", Metadata={MARK: mark}, **_NO_CACHE)["UploadId"]
         try:
             parts = []

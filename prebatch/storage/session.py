@@ -135,9 +135,11 @@ class Tries:
     """The tries of one request. Pauses between them grow, and differ between hosts."""
 
     def __init__(self, session: Session, url: str) -> None:
-        self._session, self._url = session, url
+        self._session = session
+        self._url = url
         self._count = self._refusals = 0
-        self._pause, self._since = _FIRST_PAUSE, math.inf
+        self._pause = _FIRST_PAUSE
+        self._since = math.inf
 
     def run(self, attempt: Callable[[], T]) -> T:
         while True:

@@ -36,7 +36,9 @@ class KeyedTable:
 
     def __init__(self, change: Change, name: str, batches: Iterable[KeyedRows], retyped: Collection[str]) -> None:
         """`name` is for messages. Only the columns `retyped` may get another type than they have."""
-        self.name, self._change, self._retyped = name, change, retyped
+        self.name = name
+        self._change = change
+        self._retyped = retyped
         self._routes: list[tuple[str, ...]] = [()]
         self._lines = 0
         staged = Staged().plus(pieces.filled(change.staging, batches, self._add))
@@ -68,14 +70,16 @@ class KeyedTable:
         for rows, hashes in self._change.files.hashes(row_set):
             places, entries = self._lookup.find(hashes)
             is_meant = is_open[entries["route"]]
-            places, entries = places[is_meant] + rows.start, entries[is_meant]
+            places = places[is_meant] + rows.start
+            entries = entries[is_meant]
             if len(twice := places[1:][places[1:] == places[:-1]]):
                 key = self._change.files.keys(row_set, twice[:1])[0]
                 raise InputError(f"Duplicate key {key!r} in the table. Keep one row for each key.")
             yield places, entries
 
     def values(self, row_set: RowSet) -> Iterator[Fresh]:
-        schema, spec = arrow_schema(self._staged_columns), self.columns_for(row_set)
+        schema = arrow_schema(self._staged_columns)
+        spec = self.columns_for(row_set)
         for places, entries in self.matched(row_set):
             done = 0
             if len(entries):
@@ -90,7 +94,8 @@ class KeyedTable:
         if keyed.sources not in self._routes:
             self._routes.append(keyed.sources)
         entries = pointers.of_rows(keyed.rows, self._change.seed, _POINTER)
-        entries["line"], entries["route"] = self._lines + np.arange(len(entries)), self._routes.index(keyed.sources)
+        entries["line"] = self._lines + np.arange(len(entries))
+        entries["route"] = self._routes.index(keyed.sources)
         self._lines += len(entries)
         writer.add_rows(STREAM, keyed.rows, entries)
 
@@ -100,7 +105,8 @@ def attach(change: Change, row_sets: Sequence[RowSet], table: KeyedTable, *, may
 
     Unless `may_share_keys`, a row of the table that would change rows of two splits is refused.
     """
-    matches, given = Matches(len(table)), {}
+    matches = Matches(len(table))
+    given = {}
     for row_set in row_sets:
         given[row_set] = np.zeros(row_set.rows, bool)
         for places, entries in table.matched(row_set):

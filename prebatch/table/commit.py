@@ -24,8 +24,11 @@ class Change:
     """The verbs edit `state`. Its other fields start as the manifest's, and go into the next one."""
 
     def __init__(self, commit: Commit, executor: Executor) -> None:
-        self.commit, self.executor = commit, executor
-        self.root, self.before, self.warnings = commit.output, commit.before, commit.warnings
+        self.commit = commit
+        self.executor = executor
+        self.root = commit.output
+        self.before = commit.before
+        self.warnings = commit.warnings
         self.files = Files(self.root, self.before, f"data/{commit.generation}")
         self.staging = Staging(storage.join(self.root, folder.STAGING, commit.generation))
         self.state = State.from_json(copy.deepcopy(self.before.table))
@@ -62,7 +65,8 @@ class Change:
 
     def sources_of(self, splits: Sequence[str]) -> list[str]:
         """The input's splits whose rows these splits show; with none named, all."""
-        plans, sources = self.state.splits, []
+        plans = self.state.splits
+        sources = []
         for name in [splits] if isinstance(splits, str) else splits or plans:
             if not (plan := plans.get(name) or plans.get(name.removesuffix(LABELLED_SUFFIX))):
                 raise unknown("split", name, plans)

@@ -67,7 +67,8 @@ def rewrite(change: Change, rewrites: Sequence[Rewrite]) -> list[RowSet]:
 
 def _carried(change: Change, one: Rewrite, segment: Segment) -> RowSet:
     """A side array is kept only if all the rows have it."""
-    files, chosen = change.files, [some for some in one.chosen if some.rows.any()]
+    files = change.files
+    chosen = [some for some in one.chosen if some.rows.any()]
     first = chosen[0].row_set
     result = RowSet(first.source, one.purpose, segment, first.is_positional, notes=dict(first.notes))
     baked = [*first.baked, *(first.overlay.columns if one.bakes and first.overlay else ())]

@@ -64,7 +64,8 @@ def stale_rows(change: Change, row_set: RowSet, derivation: Derivation) -> np.nd
 
 def probe(change: Change, call: Feeding, row_set: RowSet, candidates: np.ndarray, compared: Sequence[str]) -> Probed:
     """Runs the function on a few of the `candidates`, whose stored values in the columns `compared` it should give."""
-    places, is_probed = probes.spread(candidates), np.zeros(row_set.rows, bool)
+    places = probes.spread(candidates)
+    is_probed = np.zeros(row_set.rows, bool)
     is_probed[places] = True
     rows = StoredSegments.of(change.files, document_contents.segments_with(change, {row_set: is_probed}, call.offered))
     phase = _Probe(rows, call, row_set.source, places, list(compared))
@@ -115,7 +116,8 @@ def _reusable_group(row_set: RowSet, columns: Spec) -> Group | None:
 
 
 def _group(change: Change, phase: "_Derive", own: list[RowRange], earlier: Group | None, read: set[str]) -> Group:
-    files, written = change.files, dict[str, tuple[StoredFile, np.ndarray]]()
+    files = change.files
+    written: dict[str, tuple[StoredFile, np.ndarray]] = {}
     entry_type = index.entry_type(phase.columns)
     old_entries = np.frombuffer(files.read(earlier.index) if earlier else b"", entry_type)
     fresh = [one for one in own if one.size or not earlier]
@@ -160,7 +162,8 @@ class _Probe:
         return [OnlyTask()]
 
     def run(self, task: OnlyTask, report: Report) -> dict[str, Any]:
-        reader, read = self.rows.reader(0), set[str]()
+        reader = self.rows.reader(0)
+        read: set[str] = set()
         offered = [name for name in self.call.offered if name in reader.spec]
         places = self.places[: self.call.function.rows_at_once]
         fresh = _called(self.call, self.source, reader.take(places, offered), read, None)
@@ -213,7 +216,8 @@ class _Derive:
         return [task for receipt, task in by_receipt.items() if receipt not in done]
 
     def run(self, task: RowRange, report: Report) -> None:
-        reader, read = self.rows.reader(task.segment), set[str]()
+        reader = self.rows.reader(task.segment)
+        read: set[str] = set()
         offered = [name for name in self.call.offered if name in reader.spec]
 
         def fresh() -> Iterator[Fresh]:

@@ -50,7 +50,8 @@ def decoder(root: str, manifest: Manifest) -> Decode:
 
 def segments_with(change: Change, wanted: Mapping[RowSet, np.ndarray], columns: Sequence[str]) -> list[Segment]:
     """The segment of each row set, with those of `columns` that must be made from tokens for its `wanted` rows."""
-    files, row_sets = change.files, list(wanted)
+    files = change.files
+    row_sets = list(wanted)
     stored_everywhere = set.intersection(*(set(row_set.columns) for row_set in row_sets))
     names = [name for name in packs.contents(change.state) if name in columns and name not in stored_everywhere]
     segments = [row_set.overlaid for row_set in row_sets]
@@ -62,7 +63,8 @@ def segments_with(change: Change, wanted: Mapping[RowSet, np.ndarray], columns: 
         "tokens": Column(dtype.name, (ANY_LENGTH,)),
         "loss_mask": Column("bool", (ANY_LENGTH,)),
     }
-    spec, stored = {name: types[name] for name in names}, StoredSegments.of(files, segments)
+    spec = {name: types[name] for name in names}
+    stored = StoredSegments.of(files, segments)
     ranges = [stored.ranges({number: wanted[row_set]}) for number, row_set in enumerate(row_sets)]
     planned = [
         _Planned(one.source, own, _hash_ranges(change, one, own)) for one, own in zip(row_sets, ranges, strict=True)
@@ -145,7 +147,8 @@ class _Gather:
                 some = places[start : start + packs.DOCUMENTS_A_BATCH]
                 yield some, reader.take_arrow(some, carried)
         elif len(places):
-            keys, done = reader.take_arrow(places, ["key"])["key"], 0
+            keys = reader.take_arrow(places, ["key"])["key"]
+            done = 0
             for whole in task.fragments.documents(
                 self.staging, self.dtype, pointers.hashed(keys, self.seed, HASH_PAIR)
             ):
@@ -157,7 +160,8 @@ class _Gather:
                 raise lost_rows(self.planned[task.documents.segment].source)
 
     def _columns(self, documents: pa.RecordBatch, decode: Decode | None) -> pa.RecordBatch:
-        edges, arrays = edges_of(fragments.lengths(documents, self.dtype)), {}
+        edges = edges_of(fragments.lengths(documents, self.dtype))
+        arrays = {}
         for name, kind in fragments.carried_types(documents, self.dtype).items():
             if column := self.spec.get(fragments.CARRIED[name]):
                 arrays[fragments.CARRIED[name]] = column.list_to_arrow(
@@ -165,10 +169,12 @@ class _Gather:
                 )
         if decode:
             tokens = fragments.from_bytes(documents[fragments.TOKENS], self.dtype)
-            starts, stops = edges[:-1], edges[1:]
+            starts = edges[:-1]
+            stops = edges[1:]
             if fragments.LOSS_MASK not in documents.schema.names:  # Then the BOS and the EOS were added to the text.
                 described = self.stored.manifest.attributes["documents"]
-                starts, stops = starts + (described["bos_id"] is not None), stops - 1
+                starts = starts + (described["bos_id"] is not None)
+                stops = stops - 1
             texts = [decode(tokens[start:stop].tolist()) for start, stop in zip(starts, stops, strict=True)]
             arrays["text"] = pa.array(texts, pa.string())
         return pa.record_batch([arrays[name] for name in self.spec], arrow_schema(self.spec))

@@ -55,7 +55,8 @@ def rewrite_of(
     change: Change, row_set: RowSet, by_reason: Mapping[str, np.ndarray], is_for_training: bool
 ) -> compact.Rewrite:
     """What makes dropped records of some stored rows."""
-    reasons, numbers = pa.array(["", *by_reason]), np.zeros(row_set.rows, np.uint8)
+    reasons = pa.array(["", *by_reason])
+    numbers = np.zeros(row_set.rows, np.uint8)
     for number, rows in enumerate(by_reason.values(), 1):
         numbers[rows] = number
     spec = {name: column for name, column in DROPPED_COLUMNS.items() if name != "key"}
@@ -93,7 +94,8 @@ def quarantine_list(records: Iterable[Dropped]) -> bytes:
 
 
 def refresh_quarantine_list(change: Change) -> None:
-    files, records = change.files, list[Dropped]()
+    files = change.files
+    records: list[Dropped] = []
     for row_set in change.state.dropped:
         is_listed = ~files.any_of(row_set, row_set.hidden.values())
         records += damaged(row_set.source, files.reader(files.showing(row_set.segment, is_listed)))

@@ -72,7 +72,8 @@ class Files(Draft):
 
     def by_reason(self, row_set: RowSet) -> dict[str, np.ndarray]:
         """The hidden rows, each under one reason: `removed`, or else the first in the alphabet."""
-        hidden, is_counted = {}, np.zeros(row_set.rows, bool)
+        hidden = {}
+        is_counted = np.zeros(row_set.rows, bool)
         for reason in sorted(row_set.hidden, key=lambda reason: (reason != REMOVED, reason)):
             hidden[reason] = self.bits(row_set, row_set.hidden[reason]) & ~is_counted
             is_counted |= hidden[reason]
@@ -100,7 +101,9 @@ class Files(Draft):
         return self.keys(row_set, np.array([0 if which is None else which.argmax()]))[0]
 
     def _file_chunks(self, path: str, dtype: np.dtype) -> Iterator[np.ndarray]:
-        url, expected, digest = storage.join(self.root, path), self.files[path], xxhash.xxh3_64()
+        url = storage.join(self.root, path)
+        expected = self.files[path]
+        digest = xxhash.xxh3_64()
         step = CHUNK_ROWS * dtype.itemsize
         for start in range(0, expected.size, step):
             size = min(step, expected.size - start)
@@ -127,6 +130,8 @@ def placed(arrays: Iterable[np.ndarray]) -> Iterator[tuple[slice, np.ndarray]]:
         while count >= CHUNK_ROWS:
             whole = pointers.joined([part for part in held if len(part)])
             yield slice(start, start + CHUNK_ROWS), whole[:CHUNK_ROWS]
-            held, start, count = [whole[CHUNK_ROWS:]], start + CHUNK_ROWS, count - CHUNK_ROWS
+            held = [whole[CHUNK_ROWS:]]
+            start = start + CHUNK_ROWS
+            count = count - CHUNK_ROWS
     if count:
         yield slice(start, start + count), pointers.joined(held)

@@ -31,12 +31,14 @@ def columns_to_read(row_columns: Spec) -> list[str]:
 def of_rows(rows: Mapping[str, np.ndarray]) -> tuple[pa.RecordBatch, np.ndarray]:
     """The fragments of a batch of packed rows, in order, and how many each row has."""
     keys, counts = keys_in(rows[DOCUMENT_KEYS])
-    ids, width = rows[SEGMENT_IDS].reshape(-1), rows[SEGMENT_IDS].shape[1]
+    ids = rows[SEGMENT_IDS].reshape(-1)
+    width = rows[SEGMENT_IDS].shape[1]
     is_start = np.empty(len(ids), bool)
     np.not_equal(ids[1:], ids[:-1], out=is_start[1:])
     is_start[::width] = True
     starts = np.flatnonzero(is_start)
-    sizes, not_padding = np.diff(starts, append=len(ids)), np.flatnonzero(ids[starts])
+    sizes = np.diff(starts, append=len(ids))
+    not_padding = np.flatnonzero(ids[starts])
     columns = {"key": keys, OFFSET: pa.array(np.concatenate(list(rows[DOCUMENT_OFFSETS])))}
     for name, row_column in CARRIED.items():
         if row_column in rows:
@@ -63,9 +65,12 @@ def as_document_keys(keys: pa.Array, counts: np.ndarray) -> pa.Array:
 
 def rejoined(fragments: pa.RecordBatch, dtype: np.dtype, *, across_gaps: bool) -> pa.RecordBatch:
     """Makes one of a document's fragments that follow one another. Documents keep the order in which they appear."""
-    owners, offsets = fragments["key"].dictionary_encode().indices.to_numpy(), fragments[OFFSET].to_numpy()
+    owners = fragments["key"].dictionary_encode().indices.to_numpy()
+    offsets = fragments[OFFSET].to_numpy()
     order = np.lexsort((offsets, owners))
-    fragments, owners, offsets = fragments.take(order), owners[order], offsets[order]
+    fragments = fragments.take(order)
+    owners = owners[order]
+    offsets = offsets[order]
     sizes = lengths(fragments, dtype)
     goes_on = owners[1:] == owners[:-1]
     if not across_gaps:

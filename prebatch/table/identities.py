@@ -104,7 +104,8 @@ def number_in(key: str) -> int:
 
 def erase(change: Change, source: str, row_sets: list[RowSet]) -> None:
     """Notes the removed rows among these, before they are deleted."""
-    files, earlier = change.files, change.state.erased.get(source)
+    files = change.files
+    earlier = change.state.erased.get(source)
 
     def entries() -> Iterator[np.ndarray]:
         if earlier:

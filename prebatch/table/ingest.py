@@ -53,10 +53,12 @@ def of_segments(change: Change, wanted: Mapping[str, Copying]) -> dict[str, Segm
     """Values are copied as they are stored, so nothing is decoded."""
     if not wanted:
         return {}
-    files, tasks = change.files, []
+    files = change.files
+    tasks = []
     for name, copying in wanted.items():
         for number, segment in enumerate(copying.segments):
-            count, size = len(files.reader(segment).index), sum(files.files[path].size for path in segment.shards)
+            count = len(files.reader(segment).index)
+            size = sum(files.files[path].size for path in segment.shards)
             step = max(count * _TASK_BYTES // size, 1)
             for first in range(0, count, step):
                 tasks.append(_CopyTask(name, number, range(first, min(first + step, count)), size * step // count))
@@ -113,7 +115,8 @@ def _writing(change: Change, stored_batches: Mapping[str, int | None]) -> Sequen
 
 
 def _described(write: Write, written: Written) -> dict[str, Any]:
-    segments, files = {}, written.files
+    segments = {}
+    files = written.files
     for name in written.receipts:
         split, files[write.path(f"{name}.index")] = write.split(written, name, [name])
         segments[name] = split.all_segments()[0].to_json()

@@ -22,7 +22,8 @@ class Lookup:
         """`staged` has the entries in `STREAM`."""
         staged = Threads().run(sequence.merges(staging, cuts.SHARD_BYTES), staged)
         self.count = staged.count(STREAM)
-        self._staging, self._none = staging, np.zeros(0, dtype)
+        self._staging = staging
+        self._none = np.zeros(0, dtype)
         self._buckets = joins.buckets(staged, [STREAM])
         self._lows = np.array([bucket.low for bucket in self._buckets], np.uint64)
         self._held = -1, self._none
@@ -34,9 +35,11 @@ class Lookup:
     def find(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For each entry with the hashes of one of `rows`: that row's place, and the entry."""
         buckets = np.searchsorted(self._lows, rows["hash"], "right") - 1
-        places, matched = [np.zeros(0, np.int64)], [self._none]
+        places = [np.zeros(0, np.int64)]
+        matched = [self._none]
         for number in np.unique(buckets[buckets >= 0]).tolist():
-            entries, within = self._bucket(number), np.flatnonzero(buckets == number)
+            entries = self._bucket(number)
+            within = np.flatnonzero(buckets == number)
             theirs, ours = pointers.find(entries, rows[within])
             places.append(within[ours])
             matched.append(entries[theirs])
@@ -44,9 +47,11 @@ class Lookup:
 
     def has(self, rows: np.ndarray) -> np.ndarray:
         """Whether each of `rows` has an entry, however many there are."""
-        buckets, is_known = np.searchsorted(self._lows, rows["hash"], "right") - 1, np.zeros(len(rows), bool)
+        buckets = np.searchsorted(self._lows, rows["hash"], "right") - 1
+        is_known = np.zeros(len(rows), bool)
         for number in np.unique(buckets[buckets >= 0]).tolist():
-            entries, within = self._bucket(number), np.flatnonzero(buckets == number)
+            entries = self._bucket(number)
+            within = np.flatnonzero(buckets == number)
             is_known[within[pointers.find(entries[~pointers.repeats(entries)], rows[within])[1]]] = True
         return is_known
 
@@ -70,7 +75,8 @@ class Matches:
     def add(self, source: str, lines: np.ndarray) -> None:
         if source not in self._sources:
             self._sources.append(source)
-        number, owners = self._sources.index(source) + 1, self._owners[lines]
+        number = self._sources.index(source) + 1
+        owners = self._owners[lines]
         if len(others := owners[(owners != 0) & (owners != number)]):
             self._shared = self._sources[others[0] - 1], source
         self._owners[lines] = number

@@ -91,7 +91,8 @@ def length_bins(lengths: np.ndarray) -> np.ndarray:
 
 def tokens_read(change: Change, name: str) -> int:
     """Of the split `name`: the tokens of its documents, whether they are shown or not, and of its dropped records."""
-    files, plan = change.files, change.state.splits[name]
+    files = change.files
+    plan = change.state.splits[name]
     total = change.state.notes.get(_TOKENS_GONE, {}).get(name, 0)
     for row_set in change.state.row_sets:
         if plan.shows(row_set) or (row_set.purpose == Purpose.DROPPED and row_set.source in plan.sources):
@@ -112,7 +113,9 @@ def accounts(
     split: Split, documents: int, tokens_read: int, counts: dict[str, int], bins: Sequence[int]
 ) -> dict[str, Any]:
     """A split's `packing`. `split` has its rows, and the documents that were filtered and quarantined."""
-    (width,), filtered, tokens = split.columns["tokens"].shape, sum(split.filtered.values()), counts["tokens"]
+    (width,) = split.columns["tokens"].shape
+    filtered = sum(split.filtered.values())
+    tokens = counts["tokens"]
     return {
         "documents": {
             "read": documents + filtered + split.quarantined,
@@ -146,13 +149,16 @@ def split_of(change: Change, name: str, plan: SplitPlan, documents: Sequence[Sho
 
 def compact(change: Change, drop_hidden: bool) -> None:
     """Leaves each source one pack, and one that is set aside, without any superseded row."""
-    files, alike = change.files, dict[tuple[str, bool], list[RowSet]]()
+    files = change.files
+    alike: dict[tuple[str, bool], list[RowSet]] = {}
     for pack in change.state.packs:
         if not (drop_hidden and SET_ASIDE in pack.notes):
             alike.setdefault((pack.source, SET_ASIDE in pack.notes), []).append(pack)
-    compacted, copies = dict[str, RowSet](), dict[str, ingest.Copying]()
+    compacted: dict[str, RowSet] = {}
+    copies: dict[str, ingest.Copying] = {}
     for (source, is_aside), packs in alike.items():
-        name, first = files.name(f"{source}.hidden" if is_aside else source), packs[0]
+        name = files.name(f"{source}.hidden" if is_aside else source)
+        first = packs[0]
         compacted[name] = RowSet(source, Purpose.PACKED, first.segment, notes=first.notes)
         if packs[1:] or first.hidden or first.segment.groups:
             live = [files.showing(pack.segment, is_live(files, pack)) for pack in packs]

@@ -17,7 +17,8 @@ NOT_SELECTED = "not_selected"
 
 def remove(change: Change, sources: Sequence[str], keys: Sequence[str]) -> Matches:
     """Hides the rows and the dropped records with these keys. A key that is gone already counts as matched."""
-    files, matches = change.files, Matches(len(keys))
+    files = change.files
+    matches = Matches(len(keys))
     lookup = Lookup.of(change.staging, matching.listed(keys, change.seed), matching.LISTED)
     for row_set in change.state.row_sets:
         if row_set.source not in sources:
@@ -60,7 +61,8 @@ def refresh(change: Change) -> None:
 
 
 def _evaluate(change: Change, row_set: RowSet) -> None:
-    files, is_hidden = change.files, np.zeros(row_set.rows, bool)
+    files = change.files
+    is_hidden = np.zeros(row_set.rows, bool)
     if text := change.state.conditions.get(row_set.source):
         try:
             is_hidden = ~choosing.matches(files.reader(row_set.overlaid), text, change.classes)

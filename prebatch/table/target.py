@@ -66,7 +66,8 @@ class Target:
                 raise UsageError(f"stored_batch must be at most {cuts.MAX_STORED_BATCH:,}, not {stored_batch:,}.")
         online = dict(online) if isinstance(online, Mapping) else online or ""
         check_stored(online, "s4l")
-        url, seed = storage.absolute(output), whole_number("seed", seed)
+        url = storage.absolute(output)
+        seed = whole_number("seed", seed)
         declared = column_roles.checked({} if roles is None else roles)
         return cls(url, [], seed, names, dict(codecs or {}), stored_batch, online, declared).for_splits(splits)
 
@@ -100,7 +101,9 @@ class Target:
 
     def described(self, written: Written, numbered: Collection[str] = ()) -> Manifest:
         """`numbered` has the splits whose rows came without keys."""
-        splits, files, state = {}, written.files, State([], {})
+        splits = {}
+        files = written.files
+        state = State([], {})
         for name in self.splits:
             split, files[self.write.path(f"{name}.index")] = self.write.split(written, name, [name])
             splits[name] = split = dataclasses.replace(split, training=name == "train")

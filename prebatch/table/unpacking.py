@@ -115,7 +115,8 @@ class _Unpack:
         return planned
 
     def run(self, task: RowRange, report: Report) -> Staged:
-        reader, stream = self.stored.reader(task.segment), Stream(_FRAGMENTS, self.sources[task.segment])
+        reader = self.stored.reader(task.segment)
+        stream = Stream(_FRAGMENTS, self.sources[task.segment])
         first = int(np.searchsorted(np.cumsum(reader.index.rows), task.rows.start, "right"))
         holding = [
             listed.rows[self.sieve.passes(pointers.hashed(listed.keys, self.seed, HASH_PAIR))]

@@ -30,7 +30,8 @@ class ShownRows(NamedTuple):
 
 
 def view_of(change: Change, row_set: RowSet) -> ShownRows:
-    visible, counts = np.ones(row_set.rows, bool), {}
+    visible = np.ones(row_set.rows, bool)
+    counts = {}
     for reason, rows in change.files.by_reason(row_set).items():
         visible &= ~rows
         counts[reason] = int(np.count_nonzero(rows))

@@ -63,7 +63,8 @@ def write(
     """
     by_split = dict(rows) if isinstance(rows, Mapping) else {"train": rows}
     target = Target.of(output, by_split, seed, classes, codecs, stored_batch, online, roles)
-    progress, intakes = Progress(show_progress), {split: target.intake(split) for split in by_split}
+    progress = Progress(show_progress)
+    intakes = {split: target.intake(split) for split in by_split}
 
     def batches() -> Iterator[tuple[str, pa.RecordBatch]]:
         for split, source in by_split.items():

@@ -37,7 +37,9 @@ class Elements:
         sizes: Sequence[Schedule[int]],
         threads: int,
     ) -> None:
-        self._read, self._sides, self._part = read, sides, part
+        self._read = read
+        self._sides = sides
+        self._part = part
         self._threads = hosts.whole_number("threads", threads, 1)
         self._loop = read()  # Making one checks the arguments now.
         self._signature = tuple(

@@ -23,7 +23,8 @@ class Place:
     """How far a training loop has been read. Each step has one element for each of this worker's replicas."""
 
     def __init__(self, run: LoopOrder, step: int, replicas: int) -> None:
-        self.run, self._replicas = run, replicas
+        self.run = run
+        self._replicas = replicas
         self._passes = 0
         self.move_to(step)
 
@@ -34,7 +35,8 @@ class Place:
         return self._element // self._replicas
 
     def move_to(self, step: int) -> None:
-        self._element, self._is_known = step * self._replicas, True
+        self._element = step * self._replicas
+        self._is_known = True
         self._passes += 1
 
     def elements(self, open_at: Callable[[int], Generator[Any]], is_direct: bool) -> Generator[Any]:
@@ -67,7 +69,9 @@ class TrainingDataset(tf.data.Dataset):
 
     def __init__(self, place: Place, direct: tf.data.Dataset, indirect: tf.data.Dataset) -> None:
         """Iterating reads `direct`. Whatever else is made from this dataset reads `indirect`, which has equal rows."""
-        self._place, self._direct, self._indirect = place, direct, indirect
+        self._place = place
+        self._direct = direct
+        self._indirect = indirect
         super().__init__(indirect._variant_tensor)
 
     @property

@@ -55,7 +55,8 @@ class DataModule(LightningDataModule):
         for name, given in self._evaluations.items():
             for loader in _listed(given):
                 passes.checked(name, loader, training=False)
-        self._loads_state, self._skipped = load_state, passes.steps_to_skip(skip_steps)
+        self._loads_state = load_state
+        self._skipped = passes.steps_to_skip(skip_steps)
         self._saved: State | None = None  # From a checkpoint, until training takes it up.
         self._checkpoint_path = None  # The one that training last took up.
         self._epochs: _LightningEpochs | None = None
@@ -75,7 +76,8 @@ class DataModule(LightningDataModule):
         if self._saved is not None or trainer.ckpt_path not in (None, self._checkpoint_path):
             self._epochs.resume(self._saved, "DataModule(load_state=False)")
             _restart_accumulation(trainer)
-        self._saved, self._checkpoint_path = None, trainer.ckpt_path
+        self._saved = None
+        self._checkpoint_path = trainer.ckpt_path
         return self._epochs
 
     def val_dataloader(self) -> Any:

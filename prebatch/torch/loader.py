@@ -121,7 +121,8 @@ class Loader(torch.utils.data.IterableDataset):
         """Takes the data-parallel rank from a trainer, in place of the process's. Host arguments of your own stay."""
         if self.follows_rank:
             self.plan.check((host_index, host_count))
-            self._state.host, self._state.follows_rank = (host_index, host_count), False
+            self._state.host = (host_index, host_count)
+            self._state.follows_rank = False
 
     def set_epoch(self, epoch: int) -> None:
         """Changes nothing, since steps run on through epochs. accelerate calls it on every rank, before it reads."""
@@ -205,7 +206,8 @@ class Loader(torch.utils.data.IterableDataset):
         # In a worker the caller is torchdata's StatefulDataLoader, which gives each a state of its own.
         state.step, state.is_resumed = step, bool(hosts.loader_worker())
         if not state.is_resumed:
-            state.shared[0], state.shared[1:] = step, 0
+            state.shared[0] = step
+            state.shared[1:] = 0
 
 
 def _loop_over(state: _State) -> Loop[Any]:
@@ -216,7 +218,8 @@ def _loop_over(state: _State) -> Loop[Any]:
 def _in_this_process(state: _State, traffic: Traffic, _: int) -> Generator[Any]:
     shared = state.shared.numpy()
     if state.steps is not None:
-        state.step, shared[0] = 0 if shared[1] else int(shared[0]), 0
+        state.step = 0 if shared[1] else int(shared[0])
+        shared[0] = 0
     elif shared[1]:
         raise _second_pass(int(shared[0]))
     shared[1:] = 0
@@ -242,7 +245,8 @@ def _in_worker(state: _State, worker: int, workers: int) -> Generator[Any]:
     if workers > _MAX_WORKERS:
         raise UsageError(f"A DataLoader may have at most {_MAX_WORKERS:,} workers, not {workers:,}.")
     shared = state.shared.numpy()
-    is_again, shared[1 + worker] = shared[1 + worker], 1
+    is_again = shared[1 + worker]
+    shared[1 + worker] = 1
     if not state.is_resumed:
         state.step = 0 if is_again and state.steps is not None else int(shared[0])
         if is_again and state.steps is None and worker == 0:

@@ -21,7 +21,8 @@ def is_formatted(batch: Mapping[str, Any]) -> bool:
 
 def model_inputs(batch: Batch) -> Batch:
     """Replaces the packed columns with `input_ids`, `labels` and `position_ids`. The model shifts `labels` itself."""
-    tokens, segments = batch["tokens"].astype(np.int64), batch["segment_ids"]
+    tokens = batch["tokens"].astype(np.int64)
+    segments = batch["segment_ids"]
     is_first = np.ones(segments.shape, bool)
     is_first[:, 1:] = segments[:, 1:] != segments[:, :-1]
     places = np.arange(segments.shape[1], dtype=np.int64)

@@ -56,8 +56,11 @@ class TrainingPasses:
         self, loader: Loader, accumulation: int, updates: Callable[[], int], skipped: frozenset[int], loads_state: bool
     ) -> None:
         """`updates` gives the trainer's count of optimiser steps, each of which takes `accumulation` batches."""
-        self.loader, self.accumulation, self._updates = loader, accumulation, updates
-        self._skipped, self._loads_state = skipped, loads_state
+        self.loader = loader
+        self.accumulation = accumulation
+        self._updates = updates
+        self._skipped = skipped
+        self._loads_state = loads_state
         self._seen_updates: int | None = None  # At the latest batch.
         self._step_at_update = 0  # The loader's, when that count was first seen.
 
@@ -125,7 +128,8 @@ class Unpadded:
     def __init__(self, loader: Loader) -> None:
         self._loader = loader
         self._rank, self._ranks = loader.host
-        rows, batch_size = len(loader.plan.source), loader.run.batch_sizes.at(0)
+        rows = len(loader.plan.source)
+        batch_size = loader.run.batch_sizes.at(0)
         if 0 < rows < self._ranks:
             raise UsageError(f"{loader.plan.source!r} has fewer rows than the {self._ranks} ranks. Use fewer ranks.")
         self._has_idle_rank = 0 < rows % batch_size <= batch_size - rank_rows(loader)

@@ -95,7 +95,8 @@ class LoaderPlan:
         return not any(is_own_size(values) for feed in sides for values in feed.all_ops(feed.blank).values())
 
     def _feeds(self) -> tuple[Feed, ...]:
-        training, seed = self.method != "eval", self.run["seed"]
+        training = self.method != "eval"
+        seed = self.run["seed"]
         if self.method == "paired":
             return Feed.pair(self.source, self.reading, self.ops[0], self.ops[1], training, seed)
         return (Feed.of(self.source, self.reading, self.ops[0], training, seed),)

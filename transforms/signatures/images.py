@@ -42,6 +42,7 @@ def of_image(pixels: np.ndarray) -> np.ndarray:
     if np.median(np.abs(frequencies)) < _LEAST_DETAIL * _LEVEL:
         return signatures.of_exact(IMAGE, str(channels.shape).encode() + pixels.tobytes())
     made = np.zeros(SIGNATURE_BYTES, np.uint8)
-    made[0], made[HASH] = IMAGE, np.packbits(frequencies > np.median(frequencies))
+    made[0] = IMAGE
+    made[HASH] = np.packbits(frequencies > np.median(frequencies))
     made[COLOURS] = cv2.resize(small, (_GRID, _GRID), interpolation=cv2.INTER_AREA).ravel()
     return made

@@ -41,7 +41,8 @@ def words_of(texts: Sequence[bytes]) -> Words:
         hashes = [_split(text.decode())[0] for text in texts]
         return Words(np.concatenate([np.zeros(0, np.uint64), *hashes]), _edges(hashes))
     joined = b"".join(texts)
-    room, edges = np.empty(len(joined), np.uint64), np.empty(len(texts) + 1, np.int64)
+    room = np.empty(len(joined), np.uint64)
+    edges = np.empty(len(texts) + 1, np.int64)
     kernels.word_hashes(joined, _edges(texts), letters.table(), room, edges)
     return Words(room[: edges[-1]], edges)
 
@@ -81,7 +82,8 @@ def _edges(parts: Sequence[bytes] | Sequence[np.ndarray]) -> np.ndarray:
 
 def _split(text: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each word's hash, and the characters at which it starts and stops."""
-    codes, table = np.frombuffer(text.encode("utf-32-le", "replace"), np.uint32), letters.table()
+    codes = np.frombuffer(text.encode("utf-32-le", "replace"), np.uint32)
+    table = letters.table()
     folded = np.where(codes < len(table), table.take(codes, mode="clip"), codes | letters.ALONE)
     places = np.flatnonzero(folded != letters.SKIPPED)
     folded = folded[places]
@@ -89,7 +91,9 @@ def _split(text: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     is_first = np.ones(len(folded), bool)
     is_first[1:] = ~(is_joining[1:] & is_joining[:-1])
     is_letter = folded != letters.BREAK
-    folded, places, starts = folded[is_letter], places[is_letter], np.flatnonzero(is_first[is_letter])
+    folded = folded[is_letter]
+    places = places[is_letter]
+    starts = np.flatnonzero(is_first[is_letter])
     if not len(starts):
         return np.zeros(0, np.uint64), starts, starts
     lengths = np.diff(starts, append=len(folded))
@@ -109,6 +113,7 @@ def _in_a_row(hashes: np.ndarray, length: int) -> np.ndarray:
 def _minima(hashes: np.ndarray) -> np.ndarray:
     """All 64 bits of a shingle count, or a million short texts would have a hundred false pairs."""
     shingles = _in_a_row(hashes, min(len(hashes), SHINGLE_WORDS))
-    low, high = shingles.astype(np.uint32)[:, None], (shingles >> np.uint64(32)).astype(np.uint32)[:, None]
+    low = shingles.astype(np.uint32)[:, None]
+    high = (shingles >> np.uint64(32)).astype(np.uint32)[:, None]
     parts = (slice(start, start + _SHINGLES_AT_ONCE) for start in range(0, len(shingles), _SHINGLES_AT_ONCE))
     return np.min([(low[part] * _FACTORS + high[part]).min(axis=0) for part in parts], axis=0)

@@ -20,7 +20,8 @@ _KEYS_SHOWN = 3
 
 def join(change: Change, rules: LabelRules, row_sets: Sequence[RowSet], *, is_whole: bool) -> None:
     """The list must match only if `row_sets` are the whole dataset."""
-    url, row_sets = rules.labelled, [row_set for row_set in row_sets if row_set.purpose != Purpose.EVALUATION]
+    url = rules.labelled
+    row_sets = [row_set for row_set in row_sets if row_set.purpose != Purpose.EVALUATION]
     if url and storage.stat(url) is None:
         raise InputError(f"The dataset's labelled list, {url}, is gone. Give it with --set labelled=FILE.")
     if "lists" in change.provenance:  # The build's count of matches.
@@ -34,7 +35,8 @@ def join(change: Change, rules: LabelRules, row_sets: Sequence[RowSet], *, is_wh
         is_unlisted = np.full(row_set.rows, bool(url))
         for rows in stored_rows.of(change, row_set, rules):
             places, entries = lookup.find(rows)
-            is_unlisted[rows["place"][places]], is_matched[entries["line"]] = False, True
+            is_unlisted[rows["place"][places]] = False
+            is_matched[entries["line"]] = True
             has_none[entries["line"]] = rows["label"][places] == NO_LABEL
         change.files.set_bits(row_set.marks, stored_rows.UNLISTED, is_unlisted)
     if has_none.any():

@@ -34,14 +34,16 @@ def refresh(change: Change, rules: LabelRules) -> None:
     for row_set in change.state.stored:
         if row_set.purpose == Purpose.TRAINING and rules.apply:
             deciding.require_class_numbers(row_set.own_columns, row_set.source)
-        before, spec = row_set.overlaid, _columns(row_set, rules, needed)
+        before = row_set.overlaid
+        spec = _columns(row_set, rules, needed)
         attached = {name for group in row_set.segment.groups for name in group.columns}
         unwanted = [name for name in row_set.baked if name != "label" and name not in spec and name not in attached]
         row_set.retired = [name for name in row_set.retired if name not in COLUMNS] + unwanted
         inputs = _inputs(row_set, rules, spec)
         if row_set.notes.get(_INPUTS, []) == inputs:
             continue
-        row_set.overlay, row_set.notes[_INPUTS] = None, inputs
+        row_set.overlay = None
+        row_set.notes[_INPUTS] = inputs
         if spec:
             batches = _batches(change, row_set, rules, spec)
             row_set.overlay = groups.write_group(
@@ -102,7 +104,8 @@ def _range_needed(change: Change, rules: LabelRules) -> tuple[int, int]:
     """Of the labels that the rules bring."""
     if not rules.pseudo:
         return NO_LABEL if rules.labelled else 0, 0
-    name, highest = stored_rows.predictions_name(rules.teacher), 0
+    name = stored_rows.predictions_name(rules.teacher)
+    highest = 0
     for row_set in stored_rows.training(change):
         if name in row_set.arrays and TRUTH in row_set.arrays and own_label(row_set).row_bytes < 4:
             highest = max(

@@ -67,7 +67,8 @@ def join_table(change: Change, rules: LabelRules, row_sets: Sequence[RowSet], ur
     lookup = Lookup.of(change.staging, prediction_tables.entries(url, pseudo, change.classes, change.seed), dtype)
 
     def joined(row_set: RowSet) -> Iterator[np.ndarray]:
-        keys_of, is_removed = functools.partial(overlays.keys_of, change, row_set), change.files.removed(row_set)
+        keys_of = functools.partial(overlays.keys_of, change, row_set)
+        is_removed = change.files.removed(row_set)
         for rows in stored_rows.of(change, row_set, rules):
             known = rows.copy()
             joining.take_predictions(rows, *lookup.find(rows), keys_of)
@@ -93,7 +94,8 @@ def _forget_changed(change: Change, rules: LabelRules) -> None:
     for row_set in stored_rows.training(change):
         for teacher in filter(label_rules.is_model, stored_rows.teachers_of(row_set)):
             reads = [name for name in rules.reads.get(teacher, were_there) if name not in overlays.COLUMNS]
-            is_stale, name = change.changed_rows(row_set, reads), stored_rows.predictions_name(teacher)
+            is_stale = change.changed_rows(row_set, reads)
+            name = stored_rows.predictions_name(teacher)
             if is_stale.any() and row_set not in change.added:
                 array = row_set.arrays[name]
                 chunks = (_without(chunk, is_stale[rows]) for rows, chunk in change.files.chunks(array))
@@ -102,7 +104,8 @@ def _forget_changed(change: Change, rules: LabelRules) -> None:
 
 def _without(predictions: np.ndarray, which: np.ndarray) -> np.ndarray:
     predictions[which] = 0
-    predictions["prediction"][which], predictions["confidence"][which] = NO_LABEL, np.nan
+    predictions["prediction"][which] = NO_LABEL
+    predictions["confidence"][which] = np.nan
     return predictions
 
 

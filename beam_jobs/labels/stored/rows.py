@@ -44,11 +44,14 @@ def of(change: Change, row_set: RowSet, rules: LabelRules) -> Iterator[np.ndarra
     arrays = [row_set.arrays[name] for name in (TRUTH, predictions_name(rules.teacher)) if name in row_set.arrays]
     for (places, hashes), *others in zip(files.hashes(row_set), *map(files.chunks, arrays), strict=True):
         rows = pointers.narrowed(hashes, dtype)
-        rows["label"], rows["prediction"], rows["confidence"] = NO_LABEL, NO_LABEL, np.nan
+        rows["label"] = NO_LABEL
+        rows["prediction"] = NO_LABEL
+        rows["confidence"] = np.nan
         for _, known in others:
             for name in known.dtype.names or ():
                 rows[name] = known[name]
-        rows["place"], rows["is_labelled"] = np.arange(places.start, places.stop), is_labelled[places]
+        rows["place"] = np.arange(places.start, places.stop)
+        rows["is_labelled"] = is_labelled[places]
         yield rows
 
 

@@ -60,12 +60,14 @@ def of(change: Change) -> LabelRules:
 
 
 def of_build(built: Manifest) -> LabelRules:
-    recipe, teacher = built.recipe, built.provenance.get("teacher")
+    recipe = built.recipe
+    teacher = built.provenance.get("teacher")
     pseudo = recipe.get("pseudo_labels")
     keeps_true = bool(recipe.get("unlabelled") or (pseudo and pseudo.get("label_key")))
     rules = LabelRules(recipe.get("labelled"), pseudo, STORED if pseudo else "", recipe.get("depends", []), keeps_true)
     if teacher and pseudo:
-        rules.teacher, rules.is_migrated = _of_model(teacher["fingerprint"], pseudo), not built.table
+        rules.teacher = _of_model(teacher["fingerprint"], pseudo)
+        rules.is_migrated = not built.table
         rules.reads = {rules.teacher: teacher["reads"]} if teacher.get("reads") else {}
     return rules
 
@@ -114,7 +116,8 @@ def updated(rules: LabelRules, overrides: Mapping[str, Any]) -> LabelRules:
         rules = dataclasses.replace(rules, depends=list(_checked(depends=given["depends"]).depends))
     if "pseudo_labels" not in given and not ("depends" in given and rules.pseudo_labels):
         return rules
-    new, old = given.get("pseudo_labels", {}), rules.pseudo_labels or {}
+    new = given.get("pseudo_labels", {})
+    old = rules.pseudo_labels or {}
     if new is None:
         return dataclasses.replace(rules, pseudo_labels=None, teacher="")
     if not isinstance(new, dict):

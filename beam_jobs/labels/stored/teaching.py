@@ -55,7 +55,8 @@ class _StoredFeed:
         return model.teacher.reads(spec, self.are_squeezed[segment])
 
     def predicted(self, task: RowRange, model: Remembering, report: Report) -> Iterator[Predicted]:
-        reader, done = self.rows.reader(task.segment), 0
+        reader = self.rows.reader(task.segment)
+        done = 0
         columns = self.columns(task.segment, reader, model)
         for places, batch in ranges.batches(reader, task.places, columns, model.teacher.rows_at_once):
             yield batch["key"].tolist(), model.teacher.predict_batch(batch)
@@ -140,7 +141,8 @@ def predict(
 
     def entries(one: RowRange) -> np.ndarray:
         result = np.zeros(len(one.rows), deciding.predicted_fields(rules.pseudo))
-        result["prediction"], result["confidence"] = NO_LABEL, np.nan
+        result["prediction"] = NO_LABEL
+        result["confidence"] = np.nan
         if one.size:
             result[one.places - one.rows.start] = predicting.read_part(phase.url(one), phase.model.pseudo)
         return result

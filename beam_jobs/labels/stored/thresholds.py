@@ -25,7 +25,9 @@ class Figures:
     """Making it applies the rules. It then has the figures of the rows that stay."""
 
     def __init__(self, change: Change, rules: LabelRules) -> None:
-        self._change, self._rules, self._tally = change, rules, Tally()
+        self._change = change
+        self._rules = rules
+        self._tally = Tally()
         self._names = {row_set: str(number) for number, row_set in enumerate(change.state.stored)}
         self.has_true_label: dict[RowSet, np.ndarray] = {}  # Of the visible rows, those that show their true label.
         least_ranks = self._least_ranks()
@@ -58,7 +60,8 @@ class Figures:
         return (rows[~is_hidden[rows["place"]]] for rows in stored_rows.of(self._change, row_set, self._rules))
 
     def _least_ranks(self) -> dict[int, int]:
-        pseudo, tally = self._rules.pseudo, Tally()
+        pseudo = self._rules.pseudo
+        tally = Tally()
         if pseudo and pseudo.max_per_class:
             for row_set in stored_rows.training(self._change):
                 for rows in self._candidates(row_set):
@@ -66,7 +69,8 @@ class Figures:
         return deciding.least_ranks(tally)
 
     def _apply(self, row_set: RowSet, least_ranks: Mapping[int, int]) -> None:
-        name, pseudo = self._names[row_set], self._rules.pseudo
+        name = self._names[row_set]
+        pseudo = self._rules.pseudo
         keys_of = functools.partial(overlays.keys_of, self._change, row_set)
         is_unsure, is_over_cap, is_true = np.zeros((3, row_set.rows), bool)
         for rows in self._candidates(row_set):

@@ -10,7 +10,8 @@ from prebatch.errors import UsageError, unknown
 
 class ClassMap:
     def __init__(self, settings: PseudoLabels, classes: Sequence[str] | None) -> None:
-        self._classes, self._given = classes, settings.class_map
+        self._classes = classes
+        self._given = settings.class_map
         numbers = {name: number for number, name in enumerate(classes or ())}
         pairs = enumerate(self._given) if isinstance(self._given, list) else (self._given or {}).items()
         self._targets = {int(theirs): self._number(ours, numbers) for theirs, ours in pairs if ours is not None}

@@ -23,7 +23,8 @@ class Labeller:
     """Making one checks the model against the dataset. Threads can share it."""
 
     def __init__(self, location: str, settings: PseudoLabels, classes: Sequence[str] | None) -> None:
-        self._settings, self._model = settings, models.load(location, settings)
+        self._settings = settings
+        self._model = models.load(location, settings)
         shape = self._model.shape
         self._channels_first = len(shape) == 4 and shape[1] == 3 and shape[3] != 3
         if len(shape) != 4 or not (self._channels_first or shape[3] in (3, None)):
@@ -69,7 +70,8 @@ class Labeller:
 
     def shares(self, viewed: np.ndarray) -> np.ndarray:
         """From `viewed`, of [photos, views, height, width, 3], to probabilities of [photos, classes]."""
-        flat, step = viewed.reshape(-1, *viewed.shape[2:]), self._batch_size
+        flat = viewed.reshape(-1, *viewed.shape[2:])
+        step = self._batch_size
         scores = np.concatenate([self._scores(flat[start : start + step]) for start in range(0, len(flat), step)])
         shares = self._reader.shares(scores.reshape(*viewed.shape[:2], -1))
         self.description["outputs"] = self._reader.kind

@@ -22,10 +22,12 @@ class Remembering:
     """A teacher that is asked only about rows that the table at `url` has not seen."""
 
     def __init__(self, teacher: Teacher, settings: PseudoLabels, url: str | None) -> None:
-        self.teacher, self._lock = teacher, threading.Lock()
+        self.teacher = teacher
+        self._lock = threading.Lock()
         self._is_current: bool | None = None
         self.dtype = np.dtype([*pointers.HASHES, *deciding.predicted_fields(settings)])
-        remembered, left = [np.zeros(0, self.dtype)], MAX_BYTES
+        remembered = [np.zeros(0, self.dtype)]
+        left = MAX_BYTES
         if url:
             for file in storage.walk(url):
                 if left > 0 and file.url.endswith(".parquet"):
@@ -65,10 +67,12 @@ def _digest(key: str, looked: Any) -> bytes:
     digest = xxhash.xxh3_128(key.encode())
     for name, value in looked.items() if isinstance(looked, Mapping) else [("", looked)]:
         if isinstance(value, str | bytes):
-            kind, data = "", value.encode() if isinstance(value, str) else value
+            kind = ""
+            data = value.encode() if isinstance(value, str) else value
         else:
             array = np.asarray(getattr(value, "values", value))
-            kind, data = f"{array.dtype.str}{array.shape}", array.tobytes()
+            kind = f"{array.dtype.str}{array.shape}"
+            data = array.tobytes()
         digest.update(f"\0{name}\0{kind}\0{len(data)}\0".encode())
         digest.update(data)
     return digest.digest()

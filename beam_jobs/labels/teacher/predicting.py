@@ -72,7 +72,8 @@ class Predict:
         return [task for url, task in {self.url(task): task for task in planned}.items() if url not in done]
 
     def run(self, task: Any, report: Report) -> None:
-        model, keys = self.model.loaded(), list[str]()
+        model = self.model.loaded()
+        keys: list[str] = []
         entries = [np.zeros(0, model.dtype)]
         for some_keys, predictions in self.feed.predicted(task, model, report):
             keys += some_keys
@@ -107,7 +108,8 @@ def read_part(url: str, pseudo: PseudoLabels) -> np.ndarray:
 def _as_table(keys: list[str], entries: np.ndarray) -> pa.Table:
     columns = {"key": pa.array(keys, pa.string())}
     for name in (entries.dtype.names or ())[len(pointers.HASHES) :]:
-        values, shape = pa.array(entries[name].flatten()), entries[name].shape
+        values = pa.array(entries[name].flatten())
+        shape = entries[name].shape
         columns[name] = pa.FixedSizeListArray.from_arrays(values, shape[1]) if shape[1:] else values
     digests = np.stack([entries["hash"], entries["check"]], axis=1).astype(">u8").tobytes()
     columns[memory.COLUMN] = pa.Array.from_buffers(pa.binary(16), len(entries), [None, pa.py_buffer(digests)])

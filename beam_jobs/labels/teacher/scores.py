@@ -20,7 +20,8 @@ class ScoreReader:
     """
 
     def __init__(self, settings: PseudoLabels) -> None:
-        self._settings, self._lock = settings, threading.Lock()
+        self._settings = settings
+        self._lock = threading.Lock()
         self.kind: str | None = None if settings.scores == "auto" else settings.scores
         self._sums_to_one = True
 

@@ -25,7 +25,8 @@ class Teacher:
     """Making one loads the model. Threads can share it."""
 
     def __init__(self, location: str, settings: PseudoLabels, classes: Sequence[str] | None) -> None:
-        self._settings, self._map = settings, ClassMap(settings, classes)
+        self._settings = settings
+        self._map = ClassMap(settings, classes)
         self._model: _Function | _Network
         if is_function(location):
             self._model = _Function(location, settings)
@@ -83,7 +84,8 @@ class Teacher:
             )
         shares = self._map.apply(shares)
         predictions = np.zeros(len(keys), deciding.predicted_fields(self._settings))
-        predictions["prediction"], predictions["confidence"] = shares.argmax(axis=1), shares.max(axis=1).clip(0, 1)
+        predictions["prediction"] = shares.argmax(axis=1)
+        predictions["confidence"] = shares.max(axis=1).clip(0, 1)
         if count := self._settings.top_k:
             if count > shares.shape[1]:
                 raise UsageError(f"pseudo_labels.top_k is {count}, but there are only {shares.shape[1]} classes.")
@@ -102,7 +104,8 @@ class _Network:
     def __init__(self, location: str, settings: PseudoLabels, classes: Sequence[str] | None) -> None:
         module = quiet_import.with_tensorflow("beam_jobs.labels.teacher.labeller")
         self._labeller = module.Labeller(location, settings, classes)
-        self.rows_at_once, self.description = self._labeller.photos_at_once, self._labeller.description
+        self.rows_at_once = self._labeller.photos_at_once
+        self.description = self._labeller.description
         self.read = {"image", "height", "width"}
 
     def look(self, row: Row) -> np.ndarray:
@@ -130,7 +133,8 @@ class _Function:
     """The user's own: a function that returns a callable from a batch to scores."""
 
     def __init__(self, location: str, settings: PseudoLabels) -> None:
-        self._location, self._lock = location, threading.Lock()
+        self._location = location
+        self._lock = threading.Lock()
         make = plugins.load(location)
         with blaming(f"While loading the teacher {location}."):
             self._call = make() if callable(make) else None
@@ -138,7 +142,8 @@ class _Function:
             raise UsageError(
                 f"The teacher {location} must take no arguments, and return a function from a batch to scores."
             )
-        self.rows_at_once, self.description = settings.batch_size, {"outputs": settings.scores}
+        self.rows_at_once = settings.batch_size
+        self.description = {"outputs": settings.scores}
         self._reader = ScoreReader(settings)
         self.read: set[str] = set()
 
@@ -152,7 +157,8 @@ class _Function:
         return self._reader.shares(self._scores(batch)[:, None])
 
     def _scores(self, batch: dict[str, np.ndarray]) -> np.ndarray:
-        count, where = len(batch["key"]), f"At record {batch['key'][0]}, or another of the teacher's batch."
+        count = len(batch["key"])
+        where = f"At record {batch['key'][0]}, or another of the teacher's batch."
         with self._lock, blaming(where):  # A user's model need not be safe for threads.
             given = self._call(WatchedBatch(batch, self.read))  # type: ignore[misc]
         try:

@@ -46,7 +46,8 @@ class Setbacks:
 
     def add(self, task: int, state: str, done: int) -> bool:
         """Notes a job that ended in `state`, with `done` of its task. Gives whether to give up."""
-        is_lost, has_advanced = state in _LOSSES, done > self._furthest[task]
+        is_lost = state in _LOSSES
+        has_advanced = done > self._furthest[task]
         self._furthest[task] = max(done, self._furthest[task])
         if has_advanced and (is_lost or state == "TIMEOUT"):  # A long task goes on from its last piece.
             return False
@@ -59,8 +60,11 @@ class JobArrays:
 
     def __init__(self, assignment: Assignment, parameters: dict[str, Any], most_jobs: int, watcher: Watcher) -> None:
         """`parameters` are submitit's, with a `job_name` that no other command's jobs have."""
-        self._assignment, self._most_jobs, self._watcher = assignment, most_jobs, watcher
-        self._job_name, self._array_size = parameters["job_name"], commands.largest_array()
+        self._assignment = assignment
+        self._most_jobs = most_jobs
+        self._watcher = watcher
+        self._job_name = parameters["job_name"]
+        self._array_size = commands.largest_array()
         self._submitter = submitit.SlurmExecutor(os.path.join(assignment.files.folder, "jobs"))
         self._submitter.update_parameters(
             **parameters, array_parallelism=most_jobs, stderr_to_stdout=True, use_srun=False, wckey=None
@@ -87,7 +91,8 @@ class JobArrays:
         count = min(self._most_jobs - len(self._jobs), -(-len(self._waiting) // self._assignment.processes))
         if not count:
             return
-        ordered, self._waiting = sorted(self._waiting), []
+        ordered = sorted(self._waiting)
+        self._waiting = []
         hands = [ordered[number::count] for number in range(count)]
         for start in range(0, count, self._array_size):
             array = hands[start : start + self._array_size]
@@ -148,7 +153,8 @@ class JobArrays:
             cause = self._assignment.files.error(job.id) or _ADVICE.get(state, "")
             where = f"The job's log is {job.log}"
             if not os.path.exists(job.log):
-                cause, where = "It left no log.", f"Set `folder` to one that every node can write to, unlike {job.log}"
+                cause = "It left no log."
+                where = f"Set `folder` to one that every node can write to, unlike {job.log}"
             raise PrebatchError(
                 f"Slurm job {job.id} ended as {state}{progress.busy_with(beats)}, as those before it did. {cause} "
                 f"Finished work is kept for the same command. {where}"

@@ -30,10 +30,12 @@ def run(settings: SlurmSettings, watcher: Watcher, steps: Sequence[Step], state:
     folder = tempfile.mkdtemp(prefix=f"{job_name}-", dir=settings.absolute_folder)
 
     def run_phase(phase: Phase, name: str, state: Any, processes: int) -> Any:
-        files, tasks = PhaseFiles(os.path.join(folder, name)), phase.tasks(state)
+        files = PhaseFiles(os.path.join(folder, name))
+        tasks = phase.tasks(state)
         if not tasks:
             return phase.finish(state, [])
-        runs_model, places = getattr(phase, "runs_model", False), files.write(phase, tasks)
+        runs_model = getattr(phase, "runs_model", False)
+        places = files.write(phase, tasks)
         total = sum(task.size for task in tasks)
         del tasks
         assignment = Assignment(files, channel, name, total, 1 if runs_model else processes, sys.path)

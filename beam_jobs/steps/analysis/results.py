@@ -51,7 +51,8 @@ class Analysed:
                     f"The preprocessing_fn reads {name!r}, which is {self.function.columns[name]} in the analysed "
                     f"split but {spec[name]} in another. Give all splits the same shape in `preprocess`."
                 )
-        model, schema = loaded(self.graph, inputs, tuple(added)), arrow_schema(spec | added)
+        model = loaded(self.graph, inputs, tuple(added))
+        schema = arrow_schema(spec | added)
 
         def extended(batch: pa.RecordBatch) -> pa.RecordBatch:
             outputs = run(model, self.function.feed(batch, spec, inputs), len(batch), batch["key"][0].as_py())
@@ -128,7 +129,8 @@ def _vocabulary(job: Job, graph: Graph, name: str) -> dict[str, Any]:
 
 def _write_files(job: Job, graph: Graph, assets: dict[str, str]) -> dict[str, StoredFile]:
     """In the layout that `TFTransformOutput` reads."""
-    model, metadata = TFTransformOutput.TRANSFORM_FN_DIR, TFTransformOutput.TRANSFORMED_METADATA_DIR
+    model = TFTransformOutput.TRANSFORM_FN_DIR
+    metadata = TFTransformOutput.TRANSFORMED_METADATA_DIR
     files = {}
 
     def put(name: str, data: bytes) -> None:

@@ -48,7 +48,8 @@ class SavedGraph:
 
     def apply(self, batch: Batch, columns: Spec) -> dict[str, pa.Array]:
         """The outputs that `columns` names, as they are stored."""
-        keys, fed = batch["key"], {}
+        keys = batch["key"]
+        fed = {}
         for name in self._fed:
             spec = tf.type_spec_from_value(self._inputs[name])
             if not tensors.can_take(spec, batch[name]):

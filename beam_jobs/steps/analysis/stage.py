@@ -59,7 +59,8 @@ def _analyse(layout: PCollection, job: Job, tasks: list[InputTask], settings: An
 
     receipt = receipts.url_of(job.staging, "analysis", job.fingerprint)
     if (saved := receipts.read(receipt)) and storage.stat(saved["graph"]):  # Shards may have been written with it.
-        graph, assets = layout.pipeline | beam.Create([Graph(saved["graph"])]), saved["assets"]
+        graph = layout.pipeline | beam.Create([Graph(saved["graph"])])
+        assets = saved["assets"]
     else:
         graph, assets = portable.analyse(layout.pipeline, job, function, run_pass)
         graph |= "Note" >> step(job.channel, _noted, receipt, assets)
@@ -73,7 +74,8 @@ def _noted(graph: Graph, receipt: str, assets: dict[str, str]) -> Graph:
 
 def _first_columns(job: Job, tasks: list[InputTask]) -> Spec:
     """tf.Transform needs the columns while the job is being put together, so the launcher decodes one row."""
-    split, steps = job.recipe.training_splits[0], prepare.Steps(job.recipe)
+    split = job.recipe.training_splits[0]
+    steps = prepare.Steps(job.recipe)
     members = splits.members(job.recipe, split)
     if job.recipe.splits and split not in job.recipe.splits:
         raise UsageError(f"`analysis` runs over the split {split}, which `splits` leaves out. Add it there.")
@@ -101,8 +103,10 @@ def _run_pass(
 ) -> Iterator[dict[str, Any]]:
     number, total, span = numbered
     with job.channel.working():
-        heartbeat, done = Heartbeat(job.channel, "Analysing", number, total), 0
-        spec, model = span.cut.spec, results.loaded(graph, tuple(read))
+        heartbeat = Heartbeat(job.channel, "Analysing", number, total)
+        done = 0
+        spec = span.cut.spec
+        model = results.loaded(graph, tuple(read))
         batches = cuts.stored_batches(job.staging, span.cut, span.pointers(job.staging))
         for batch in batching.joined(batches, _BATCH_BYTES, _batch_rows(spec, read)):
             outputs = results.run(model, function.feed(batch, spec, read), len(batch), batch["key"][0].as_py())

@@ -152,7 +152,8 @@ class Trainer(transformers.Trainer):
             return False
         if getattr(getattr(self.model, "config", None), "problem_type", "") not in _ONE_CLASS:
             return False
-        stored, labels = self._epochs.dataset.stored_datasets[0].spec.get("label"), inputs.get("labels")
+        stored = self._epochs.dataset.stored_datasets[0].spec.get("label")
+        labels = inputs.get("labels")
         is_shares = torch.is_tensor(labels) and labels.is_floating_point() and labels.ndim == 2
         return is_shares and stored is not None and not stored.shape and "int" in stored.dtype
 
@@ -192,7 +193,8 @@ class Trainer(transformers.Trainer):
 
 class _TrainerEpochs(passes.TrainingPasses):
     def __init__(self, loader: Loader, trainer: Trainer) -> None:
-        accumulation, loads_state = trainer.args.gradient_accumulation_steps, not trainer.args.ignore_data_skip
+        accumulation = trainer.args.gradient_accumulation_steps
+        loads_state = not trainer.args.ignore_data_skip
         super().__init__(loader, accumulation, lambda: trainer.state.global_step, trainer._skipped, loads_state)
         self.dataset = loader.run.sources[-1]  # The trainer counts examples by its length.
         self._inputs = ModelInputs(loader, trainer, trainer._given_collator)

@@ -17,7 +17,9 @@ class Evaluation:
 
     def __init__(self, loader: Loader, trainer: Any, inputs: ModelInputs) -> None:
         self.dataset = loader.plan.source
-        self._loader, self._trainer, self._inputs = loader, trainer, inputs
+        self._loader = loader
+        self._trainer = trainer
+        self._inputs = inputs
         self._rows = passes.rank_rows(loader)
         self._totals = torch.zeros(2, dtype=torch.float64)  # The weighted losses so far, and their weights.
         # Of the current batch:
