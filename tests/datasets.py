@@ -8,7 +8,7 @@ import pyarrow as pa
 import xxhash
 
 from prebatch import storage
-from prebatch.format import manifest
+from prebatch.format import manifest, selection
 from prebatch.format.columns import Column, arrow_schema
 from prebatch.format.splits import Split
 from prebatch.native.gather import PAGE_BYTES
@@ -70,6 +70,13 @@ def record_batch(spec, rows):
         for name, column in spec.items()
     ]
     return pa.record_batch(arrays, arrow_schema(spec))
+
+
+def visible_rows(root, described, segment):
+    """A bool for each stored row."""
+    if segment.selection is None:
+        return np.ones(segment.stored, bool)
+    return selection.from_bytes(manifest.read_file(root, described, segment.selection), segment.stored)
 
 
 def with_page_tables(root):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from prebatch import storage
-from prebatch.format import index, pages, patches, selection
+from prebatch.format import index, pages, patches
 from prebatch.format import manifest as manifests
 from prebatch.format.columns import Spec
 from prebatch.format.fingerprints import fingerprint_of
@@ -101,10 +101,3 @@ class Draft:
             tables.append(entries.astype(index.entry_type(spec)))
             tables[-1]["shard"] = number
         return self.write(f"{name}.index", b"".join(table.tobytes() for table in tables))
-
-
-def visible_rows(root: str, manifest: Manifest, segment: Segment) -> np.ndarray:
-    """A bool for each stored row."""
-    if segment.selection is None:
-        return np.ones(segment.stored, bool)
-    return selection.from_bytes(manifests.read_file(root, manifest, segment.selection), segment.stored)

@@ -52,9 +52,9 @@ class Adjust(EditOp):
         return [one_of(xp, [self.option(xp, canvas.size, *amounts)], skips(draws, self.p), self.filling)]
 
 
-def skips(draws: Draws, p: float, draw: int = 0) -> Array:
+def skips(draws: Draws, p: float) -> Array:
     """int32: 0 with probability `p`, and else 1."""
-    return (draws.uniform(draw) >= p).astype(np.int32)
+    return (draws.uniform(0) >= p).astype(np.int32)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,7 +10,6 @@ REPOSITORY = pathlib.Path(__file__).parents[2]
 
 @pytest.mark.slow
 def test_self_training_on_mnist(shared_data, tmp_path):
-    pytest.importorskip("sklearn")
     command = [
         sys.executable,
         "-m",

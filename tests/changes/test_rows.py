@@ -177,11 +177,9 @@ def test_changes_on_a_store(store, tmp_path):  # noqa: F811
 @pytest.mark.slow
 def test_the_released_reader_opens_format_1_and_refuses_format_2_by_name(tmp_path):
     repository = pathlib.Path(__file__).parents[2]
-    archive = subprocess.run(
-        ["git", "archive", "2116655", "prebatch"], cwd=repository, capture_output=True, check=False
-    )
-    if archive.returncode:
+    if subprocess.run(["git", "cat-file", "-e", "2116655"], cwd=repository, capture_output=True).returncode:
         pytest.skip("the history with 2116655 is absent")
+    archive = subprocess.run(["git", "archive", "2116655", "prebatch"], cwd=repository, capture_output=True, check=True)
     subprocess.run(["tar", "x"], cwd=tmp_path, input=archive.stdout, check=True)
     raw = changed.table(tmp_path / "raw.csv", ({"key": f"r{n}", "x": n, "label": n % 3} for n in range(40)))
     build("table", raw, tmp_path / "plain")

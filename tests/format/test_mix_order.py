@@ -105,9 +105,10 @@ def test_the_kernel_and_numpy_deal_alike(weights, sizes, start, data):
     ("place", "value"),
     [(0, [0, 2, 1]), (0, [1, 2]), (1, [3]), (3, [3, 1]), (3, [0, 1]), (5, -1), (6, 1), (7, 0), (8, 3), (10, 3)],
 )
-def test_the_kernel_refuses_what_is_out_of_bounds(place, value):
-    if not (kernels := native.kernels()):
-        pytest.skip("no compiled kernels")
+def test_the_kernel_refuses_what_is_out_of_bounds(place, value, monkeypatch):
+    monkeypatch.setenv("PREBATCH_NATIVE", "1")
+    kernels = native.kernels()
+    assert kernels, "Build the kernels with `python -m prebatch.native`."
 
     def deal(*arguments):
         return kernels.mix_deal(*(np.array(one) if isinstance(one, list) else one for one in arguments))

@@ -13,12 +13,11 @@ from benchmarks import servers
 from prebatch.format import manifest as manifests
 from prebatch.format.columns import Column, arrow_schema
 from prebatch.format.splits import Segment
-from prebatch.format.versions import visible_rows
 from prebatch.reader.options import Options
 from prebatch.reader.splits import SplitReader
 from prebatch.table.files import Files
 from prebatch.writer import groups, shards
-from tests.datasets import numbered, record_batch, write_dataset
+from tests.datasets import numbered, record_batch, visible_rows, write_dataset
 
 pytestmark = pytest.mark.filterwarnings("ignore:This host reads about")
 

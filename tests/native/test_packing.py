@@ -4,7 +4,7 @@ import pytest
 from prebatch import native
 from transforms import packing
 
-pytestmark = pytest.mark.skipif(native.kernels() is None, reason="the kernels are turned off")
+pytestmark = pytest.mark.usefixtures("kernels")
 
 
 @pytest.mark.parametrize("width", [2, 7, 63, 64, 65, 128, 2048])

@@ -12,7 +12,7 @@ import xxhash
 import prebatch
 from prebatch.format import manifest, selection, versions
 from prebatch.format.fingerprints import split_fingerprint
-from tests.datasets import numbered, write_dataset
+from tests.datasets import numbered, visible_rows, write_dataset
 
 SPLITS = {"train": numbered(50), "train_labelled": numbered(20), "test": numbered(13, 100)}
 LOOPS = {
@@ -32,7 +32,7 @@ def hide_first_row(root, name, **options):
     before = manifest.read(root)
     draft, split = versions.Draft(root, before, f"data/change-{before.version}"), before.splits[name]
     (segment,) = split.all_segments()
-    visible = versions.visible_rows(root, before, segment).copy()
+    visible = visible_rows(root, before, segment).copy()
     visible[visible.argmax()] = False
     path = draft.write("selection", selection.to_bytes(visible))
     hidden = dataclasses.replace(segment, selection=path, examples=segment.examples - 1)

@@ -22,7 +22,7 @@ from tests.sources.folders import card, counted, png, read, splits, zipped
 from tests.sources.tables.reading import lines, saved
 
 os.environ["HF_HUB_OFFLINE"] = "1"
-datasets = pytest.importorskip("datasets")
+import datasets  # It reads that setting as it is imported.
 
 pytestmark = [
     pytest.mark.slow,

@@ -3,14 +3,14 @@
 import itertools
 import pathlib
 
+import accelerate
 import pytest
+import torch
 
 import prebatch
+import prebatch.torch as adapter
+from tests.torch import ranks
 
-torch = pytest.importorskip("torch")
-accelerate = pytest.importorskip("accelerate")
-ranks = pytest.importorskip("tests.torch.ranks")
-adapter = pytest.importorskip("prebatch.torch")
 DataLoader = torch.utils.data.DataLoader
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 

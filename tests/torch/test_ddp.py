@@ -9,10 +9,9 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 import prebatch
-
-torch = pytest.importorskip("torch")
 
 REPOSITORY = pathlib.Path(__file__).parents[2]
 

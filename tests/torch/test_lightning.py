@@ -2,18 +2,18 @@
 
 import os
 
+import lightning
 import numpy as np
 import pytest
+import torch
 
 import prebatch
+import prebatch.torch as adapter
+from prebatch.torch import passes
 from tests.datasets import numbered, write_dataset
+from tests.torch import ranks
 from tests.torch.conftest import SPLITS
 
-torch = pytest.importorskip("torch")
-lightning = pytest.importorskip("lightning")
-ranks = pytest.importorskip("tests.torch.ranks")
-adapter = pytest.importorskip("prebatch.torch")
-passes = pytest.importorskip("prebatch.torch.passes")
 DataModule = adapter.lightning.DataModule
 Checkpoint = lightning.pytorch.callbacks.ModelCheckpoint
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*(not empty|many workers)")

@@ -9,12 +9,12 @@ import threading
 
 import numpy as np
 import pytest
+import torch
 
 import prebatch
+import prebatch.torch as adapter
 from tests.torch.conftest import SPLITS
 
-torch = pytest.importorskip("torch")
-adapter = pytest.importorskip("prebatch.torch")
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
 

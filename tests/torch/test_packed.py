@@ -3,13 +3,12 @@
 import itertools
 
 import pytest
+import torch
 
 import prebatch
+import prebatch.torch as adapter
 from tests.datasets import numbered, write_dataset
-
-torch = pytest.importorskip("torch")
-adapter = pytest.importorskip("prebatch.torch")
-language = pytest.importorskip("tests.torch.language")
+from tests.torch import language
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])

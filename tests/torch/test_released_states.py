@@ -4,8 +4,6 @@ import pytest
 
 from tests.release import cases_db502f8 as released
 
-pytest.importorskip("torch")
-
 
 @pytest.mark.parametrize("name", released.pinned("states"))
 def test_a_released_state_resumes(name):

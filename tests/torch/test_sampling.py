@@ -4,11 +4,10 @@ import itertools
 
 import numpy as np
 import pytest
+import torch
 
+import prebatch.torch as adapter
 from tests.feed_data import SAMPLED_OPS, SAMPLED_SIZES, sampled_mix
-
-torch = pytest.importorskip("torch")
-adapter = pytest.importorskip("prebatch.torch")
 
 
 @pytest.mark.filterwarnings("ignore:This host reads about", "ignore:This DataLoader will create")

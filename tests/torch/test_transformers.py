@@ -6,15 +6,14 @@ import pathlib
 
 import numpy as np
 import pytest
+import torch
+import transformers
 
 import prebatch
+import prebatch.torch as adapter
+from tests.torch import language, ranks
 from tests.torch.conftest import SPLITS
 
-torch = pytest.importorskip("torch")
-transformers = pytest.importorskip("transformers")
-ranks = pytest.importorskip("tests.torch.ranks")
-language = pytest.importorskip("tests.torch.language")
-adapter = pytest.importorskip("prebatch.torch")
 Trainer = adapter.transformers.Trainer
 
 # An epoch is 6 batches of 4. The last batch of the evaluation has one row, so the second rank's has none.
