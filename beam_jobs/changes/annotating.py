@@ -119,12 +119,17 @@ def _warn(change: Change, attached: Attached) -> None:
     sources = {row_set.source for row_set in attached.given}
     for name, plan in change.state.splits.items():
         untouched = [one for one in change.state.stored if plan.shows(one) and one.source not in sources]
-        if new := [column for column in attached.columns if any(column not in one.columns for one in untouched)]:
-            change.warnings.append(f"The split {name} has rows with none of the table's keys, so it lacks {new[0]!r}.")
-    training = {one: given for one, given in attached.given.items() if one.purpose == Purpose.TRAINING}
-    hidden = sum(
-        int((change.files.bits(one, one.marks.get(UNLISTED)) & given).sum()) for one, given in training.items()
-    )
+        for column in attached.columns:
+            if any(column not in one.columns for one in untouched):
+                change.warnings.append(
+                    f"The split {name} has rows with none of the table's keys, so it lacks {column!r}."
+                )
+                break
+    hidden = 0
+    for row_set, given in attached.given.items():
+        if row_set.purpose == Purpose.TRAINING:
+            is_unlisted = change.files.bits(row_set, row_set.marks.get(UNLISTED))
+            hidden += int((is_unlisted & given).sum())
     if hidden and "label" in attached.columns:
         change.warnings.append(
             f"{hidden:,} of the rows are not in the `labelled` list, so training does not see their true label. "

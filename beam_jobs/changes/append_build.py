@@ -43,7 +43,8 @@ def plan(change: Change, inputs: list[str], keys: dict[str, Any], skip_stored: b
     planned = planning.plan(*registry.resolve(keys), labelled, change.root)
     units = [unit for share in planned.shares for unit in share.units if not share.is_unlabelled]
     if settled := append_recipe.settled(change, keys, units):
-        planned = planning.plan(*registry.resolve(keys := keys | settled), labelled, change.root)
+        keys = keys | settled
+        planned = planning.plan(*registry.resolve(keys), labelled, change.root)
     job = planned.job
     _refuse_other_code(change, job.code)
     _take_classes(change, job.classes)

@@ -55,11 +55,9 @@ def rules_for(change: Change, overrides: Mapping[str, Any]) -> LabelRules:
         label_rules.of(change), {key: given[key] for key in ("labelled", "pseudo_labels") if key in given}
     )
     differ = {key for key in settings if (new.pseudo_labels or {}).get(key) != old.get(key)}
-    if (
-        bool(new.labelled) != bool(rules.labelled)
-        or bool(new.pseudo_labels) != bool(old)
-        or differ - ({"table"} if old.get("table") else set())
-    ):
+    if old.get("table"):
+        differ.discard("table")
+    if differ or bool(new.labelled) != bool(rules.labelled) or bool(new.pseudo_labels) != bool(old):
         raise UsageError(
             "`append` keeps the dataset's label rules. Change them with `prebatch label`, before or after."
         )
@@ -131,14 +129,16 @@ def _keys(change: Change, overrides: Mapping[str, Any], has_table: bool) -> dict
 def _table_keys(change: Change, has_table: bool) -> dict[str, Any]:
     """For a dataset with no recipe, whose input is a table with its columns."""
     first = max(change.state.stored, key=lambda row_set: row_set.purpose == Purpose.TRAINING)
-    columns = {
-        name: column
-        for name, column in first.own_columns.items()
-        if name != "key"
-        and (name == "label" or name not in first.baked)
-        and not derivations.maker_of(change, name)
-        and (not has_table or name == "label" or name in identities.columns(change))
-    }
+
+    def is_in_input(name: str) -> bool:
+        if name == "key" or derivations.maker_of(change, name):
+            return False
+        if name == "label":
+            return True
+        comes_from_table = has_table and name not in identities.columns(change)
+        return name not in first.baked and not comes_from_table
+
+    columns = {name: column for name, column in first.own_columns.items() if is_in_input(name)}
     keys = column_tables.settings_for(columns, change.classes)
     keys["columns"] = {name: column_tables.choice_for(column) for name, column in columns.items()}
     if keys["label_type"]:
@@ -208,20 +208,25 @@ def _fitted_columns(stored: Spec, units: Sequence[Unit]) -> dict[str, Any] | Non
         widened |= {(guess, STRING) for guess in ("bool", "int64", "float64")}
     planned = units[0].where["columns"]
     pictures = units[0].where.get("pictures", {})
-    types = {
-        name: stored[name].dtype
-        for name, how in planned.items()
-        if name in stored and how.get("guessed", True) and (how["type"], stored[name].dtype) in widened
-    }
-    nested = {name: form for name, how in planned.items() if (form := _nested_as_stored(stored, name, how))}
+    is_mended = False
     columns = {name: {"column": column} for name, (column, _) in pictures.items() if name != "image"}
     for name, how in planned.items():
-        kind = types.get(name) or (None if how.get("guessed", True) else how["type"])
-        length = how["shape"][0] if len(how.get("shape", ())) == 1 and how["shape"][0] != ANY_LENGTH else None
-        columns[name] = {"column": how["column"], "type": kind, "length": length, "fill": how.get("fill")}
-        columns[name] |= {"shape": how["shape"]} if len(how.get("shape", ())) > 1 and name not in nested else {}
-        columns[name] |= nested.get(name, {})
-    return columns if types or nested else None
+        choice = {"column": how["column"], "type": None, "length": None, "fill": how.get("fill")}
+        if not how.get("guessed", True):
+            choice["type"] = how["type"]
+        elif name in stored and (how["type"], stored[name].dtype) in widened:
+            choice["type"] = stored[name].dtype
+            is_mended = True
+        shape = how.get("shape", ())
+        if len(shape) == 1 and shape[0] != ANY_LENGTH:
+            choice["length"] = shape[0]
+        if nested := _nested_as_stored(stored, name, how):
+            choice |= nested
+            is_mended = True
+        elif len(shape) > 1:
+            choice["shape"] = shape
+        columns[name] = choice
+    return columns if is_mended else None
 
 
 def _nested_as_stored(spec: Spec, name: str, planned: Mapping[str, Any]) -> dict[str, Any]:
@@ -234,4 +239,7 @@ def _nested_as_stored(spec: Spec, name: str, planned: Mapping[str, Any]) -> dict
         return {"type": "json"}
     if len(stored.shape) < 2:
         return {}
-    return {"shape": stored.shape, "length": None, **({"type": stored.dtype} if planned["type"] == "json" else {})}
+    choice: dict[str, Any] = {"shape": stored.shape, "length": None}
+    if planned["type"] == "json":
+        choice["type"] = stored.dtype
+    return choice

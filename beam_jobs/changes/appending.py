@@ -68,9 +68,8 @@ def append(
         with append_recipe.keys_for(change, overrides, table is not None) as keys:
             new = append_build.plan(change, inputs, keys, skip_stored)
             request = _request(new.planned.job.fingerprint, table)
-            if (
-                change.before.history and change.before.history[-1].get("request") == request
-            ):  # Perhaps killed at its end.
+            history = change.before.history
+            if history and history[-1].get("request") == request:  # Perhaps killed at its end.
                 change.warnings.append(
                     f"Version {change.before.version} is this very append, so nothing was added again."
                 )

@@ -43,9 +43,8 @@ class Arrivals:
         self._passed_over = built.provenance.get(PASSED_OVER, 0)
         change.warnings += built.warnings
         has_pictures = any(column.role in PICTURES for name in built.splits for column in built.spec(name).values())
-        self._may_decode_otherwise = has_pictures and built.provenance["libraries"] != change.provenance.get(
-            "libraries"
-        )
+        stored_with = change.provenance.get("libraries")
+        self._may_decode_otherwise = has_pictures and built.provenance["libraries"] != stored_with
         for source in sorted(built.provenance["read"].keys() - {row_set.source for row_set in new.stored}):
             if any(row_set.source == source for row_set in new.dropped):
                 count = built.provenance["read"][source]
@@ -55,11 +54,9 @@ class Arrivals:
         self._has_positions = any(row_set.is_positional for row_set in new.stored)
         self._plan_splits(new)
         # One for each purpose that the dataset's splits have for a source's rows. All have the same rows.
-        self.row_sets = [
-            row_set
-            for source in dict.fromkeys(one.source for one in new.stored)
-            for row_set in self._for_purposes(new, source)
-        ]
+        self.row_sets: list[RowSet] = []
+        for source in dict.fromkeys(one.source for one in new.stored):
+            self.row_sets += self._for_purposes(new, source)
         shown = {source for plan in change.state.splits.values() for source in plan.sources}
         self._dropped = [row_set for row_set in new.dropped if row_set.source in shown]
         built_in_columns.apply_graph(change, self.row_sets)
@@ -74,7 +71,8 @@ class Arrivals:
         for row_set in self.row_sets:
             packs.refuse_other_kind(change.state, row_set)
             self._match_columns(row_set)
-        firsts = list({row_set.source: row_set for row_set in self.row_sets[::-1]}.values())
+        first_by_source = {row_set.source: row_set for row_set in reversed(self.row_sets)}
+        firsts = list(first_by_source.values())
         sifted = self._sifted(firsts, skip_stored, bool(recipe.dedupe or recipe.near_dedupe))
         self._rename(sifted, firsts)
         has_copies = skip_stored and self._has_positions
@@ -83,11 +81,11 @@ class Arrivals:
                 sifted[row_set].is_stored |= duplicates.dropped_before(change, row_set)
         new = {row_set: sifted[row_set].is_new for row_set in firsts}
         copies = duplicates.among_new(change, recipe, new, has_copies=has_copies)
-        has_kept = False
         copies = near_copies.among_new(change, recipe, new, copies)
         self._refuse_new_benchmarks(recipe, [row_set.source for row_set, rows in new.items() if rows.any()])
         rewrites: list[Rewrite] = []
         added: list[RowSet] = []
+        has_kept = False
         for first in firsts:
             by_reason = {why: rows for why, rows in copies.get(first, {}).items() if rows.any()}
             is_kept = sifted[first].is_new & ~np.any(list(by_reason.values()), axis=0)
@@ -97,15 +95,14 @@ class Arrivals:
             self._supersede(first, sifted[first].is_new)
             if by_reason:
                 rewrites.append(dropped.rewrite_of(change, first, by_reason, is_for_training=False))
-            for row_set in (row_set for row_set in self.row_sets if row_set.source == first.source and is_kept.any()):
+            if not is_kept.any():
+                continue
+            for row_set in self._of_source(first.source):
                 if is_kept.all() and not sifted[first].is_renamed.any():
                     added.append(row_set)
                 else:
-                    rewrites.append(
-                        Rewrite(
-                            row_set.source, row_set.purpose, [Chosen(row_set, is_kept)], self._stored_batch(row_set)
-                        )
-                    )
+                    kept = [Chosen(row_set, is_kept)]
+                    rewrites.append(Rewrite(row_set.source, row_set.purpose, kept, self._stored_batch(row_set)))
         if skip_stored and migration.was_migrated(change) and not has_kept:
             return False  # Its filtered records have been read again, and must not be counted again.
         for row_set in self._dropped:
@@ -127,11 +124,14 @@ class Arrivals:
         }
         return bool(added)
 
+    def _of_source(self, source: str) -> list[RowSet]:
+        return [row_set for row_set in self.row_sets if row_set.source == source]
+
     def _refuse_new_benchmarks(self, recipe: Recipe, sources: list[str]) -> None:
         recipe = recipe.model_copy(update={"decontaminate": self._change.recipe.get("decontaminate", [])})
-        for source in sorted(splits.benchmark_sources(recipe).intersection(sources)):
+        if named := splits.benchmark_sources(recipe).intersection(sources):
             raise InputError(
-                f"`decontaminate` names the split {source}, and the stored rows were not checked against its new "
+                f"`decontaminate` names the split {min(named)}, and the stored rows were not checked against its new "
                 "texts, so nothing was added. Give them another split, or build the dataset again."
             )
 
@@ -168,7 +168,8 @@ class Arrivals:
             change.warnings.append(
                 f"{elsewhere:,} row(s) were passed over, since another split has them: the same keys and values."
             )
-        unkeyed, records = ([one for one in some if one.is_positional] for some in (firsts, self._dropped))
+        unkeyed = [row_set for row_set in firsts if row_set.is_positional]
+        records = [row_set for row_set in self._dropped if row_set.is_positional]
         if unkeyed or records:
             sifted |= positions.sift(change, unkeyed, records, skip_stored=skip_stored, dedupes=dedupes)
         if skip_stored and self._may_decode_otherwise:
@@ -190,7 +191,7 @@ class Arrivals:
             keys = (pa.record_batch([some], ["key"]) for some in positions.keys_of(change, first, one.numbers))
             name = change.files.name("keys")
             group = groups.write_group(change.files, name, first.segment, {"key": Column(STRING)}, keys)
-            alike = [other for other in self.row_sets if other.source == first.source] if first in firsts else [first]
+            alike = self._of_source(first.source) if first in firsts else [first]
             for row_set in alike:
                 row_set.add_group(group)
                 ingest.hash_keys(change, row_set)
@@ -200,16 +201,13 @@ class Arrivals:
         change = self._change
         is_listed = np.zeros(records.rows, bool)
         earlier = [row_set for row_set in change.state.dropped if row_set.source == records.source]
-        for old, (theirs, ours) in zip(
-            earlier, sifting.same_keys(change, records, [one.arrays[HASHES] for one in earlier]), strict=True
-        ):
+        pairs = sifting.same_keys(change, records, [one.arrays[HASHES] for one in earlier])
+        for old, (theirs, ours) in zip(earlier, pairs, strict=True):
             if len(ours):
-                reasons = [
-                    change.files.reader(one.segment).take(places, ["reason"])["reason"]
-                    for one, places in ((old, theirs), (records, ours))
-                ]
+                has_same_reason = _reasons(change, old, theirs) == _reasons(change, records, ours)
                 is_withdrawn = change.files.bits(old, old.hidden.get(dropped.SUPERSEDED))[theirs]
-                is_listed[ours[change.files.removed(old)[theirs] | ((reasons[0] == reasons[1]) & ~is_withdrawn)]] = True
+                is_removed = change.files.removed(old)[theirs]
+                is_listed[ours[is_removed | (has_same_reason & ~is_withdrawn)]] = True
         if erased := change.state.erased.get(records.source):
             for theirs, ours in sifting.same_keys(change, records, [erased]):
                 is_listed[ours[change.files.entries_at(erased, theirs)["content"] == 0]] = True
@@ -221,9 +219,8 @@ class Arrivals:
         earlier = [row_set for row_set in change.state.dropped if row_set.source == new.source]
         if not (earlier and rows.any()):
             return
-        for old, (theirs, ours) in zip(
-            earlier, sifting.same_keys(change, new, [one.arrays[HASHES] for one in earlier]), strict=True
-        ):
+        pairs = sifting.same_keys(change, new, [one.arrays[HASHES] for one in earlier])
+        for old, (theirs, ours) in zip(earlier, pairs, strict=True):
             is_read_again = np.zeros(old.rows, bool)
             is_read_again[theirs[rows[ours]]] = True
             dropped.withdraw(change, old, is_read_again, dropped.SUPERSEDED)
@@ -241,12 +238,18 @@ class Arrivals:
             theirs["label"] = ours["label"]
         for name in ours | theirs:
             if ours.get(name) != theirs.get(name):
-                advice = "Mend the input, or set `preprocess` or `columns` for it"
-                advice = advice if name in theirs else "Give the new rows their values with --table FILE"
+                if name in theirs:
+                    advice = "Mend the input, or set `preprocess` or `columns` for it"
+                else:
+                    advice = "Give the new rows their values with --table FILE"
                 raise InputError(
                     f"Column {name!r} is {ours.get(name, 'absent')} in the dataset but {theirs.get(name, 'absent')} in "
                     f"the new rows of {row_set.source}, so nothing was added. {advice}."
                 )
+
+
+def _reasons(change: Change, records: RowSet, places: np.ndarray) -> np.ndarray:
+    return change.files.reader(records.segment).take(places, ["reason"])["reason"]
 
 
 def _input_columns(change: Change, row_set: RowSet) -> Spec:

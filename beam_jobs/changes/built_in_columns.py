@@ -70,7 +70,10 @@ def infer(change: Change) -> None:
     annotated = {name for entry in history if entry["command"] == "annotate" for name in entry["columns"]}
     inferred = lineage.of_build(change.attributes, graph, change.state.stored)
     change.state.derivations = [one for one in inferred if annotated.isdisjoint(one.columns)]
-    _mend(change, annotated.union(*(overlays.COLUMNS for entry in history if entry["command"] == "label")))
+    changed = set(annotated)
+    if any(entry["command"] == "label" for entry in history):
+        changed.update(overlays.COLUMNS)
+    _mend(change, changed)
 
 
 def _mend(change: Change, changed: set[str]) -> None:
@@ -131,8 +134,12 @@ def refresh(change: Change, derivation: Derivation, stale: Mapping[RowSet, np.nd
 
 def call_of(change: Change, derivations: Sequence[Derivation]) -> tuple[Feeding, Spec]:
     """One call for derivations of one kind, and the columns that it gives."""
-    gives = {name: kind for one in derivations for name, kind in spec_from_json(one.function["gives"]).items()}
-    reads = list(dict.fromkeys(["key", *(name for one in derivations for name in (*one.reads, *one.lost))]))
+    gives: Spec = {}
+    inputs = ["key"]
+    for derivation in derivations:
+        gives |= spec_from_json(derivation.function["gives"])
+        inputs += [*derivation.reads, *derivation.lost]
+    reads = list(dict.fromkeys(inputs))
     stored = [kind for row_set in change.state.stored for name, kind in row_set.columns.items() if name in reads]
     row_bytes = max((kind.row_bytes for kind in (*stored, *gives.values()) if kind.is_numeric), default=1)
     rows_at_once = min(max(_BATCH_BYTES // max(row_bytes, 1), 1), _BATCH_ROWS)

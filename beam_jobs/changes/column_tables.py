@@ -1,5 +1,6 @@
 """Reads a user's table as columns for a dataset that exists, so under the names and with the types that it has."""
 
+import itertools
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -49,7 +50,8 @@ class StoredColumns(ColumnSource):
         if not (self.label_type and "label" in typed):
             return super().convert(batch, where, typed)
         columns, splits = super().convert(batch, where, {name: typed[name] for name in typed if name != "label"})
-        labels = self.class_numbers().of(batch, column := typed["label"].column)
+        column = typed["label"].column
+        labels = self.class_numbers().of(batch, column)
         stored = labels.astype(self.label_type)
         batch.note_bad(column, stored != labels, f"does not fit the column's type, {self.label_type}")
         return {**columns, "label": stored}, splits
@@ -71,8 +73,9 @@ def choice_for(column: Column) -> dict[str, Any]:
 
 def read(change: Change, row_sets: Sequence[RowSet], table: TableInput, keys: Mapping[str, Any]) -> KeyedTable:
     """`keys` say how it is read. A column whose `type` they give may get another than it has."""
-    for key in keys.keys() - set(KEYS):
-        raise unknown("key for reading a table", key, (*KEYS, "roles"))
+    for key in keys:
+        if key not in KEYS:
+            raise unknown("key for reading a table", key, (*KEYS, "roles"))
     stored = _Stored(change, row_sets)
     if isinstance(table, str | os.PathLike):
         name = storage.absolute(table)
@@ -148,9 +151,9 @@ class _Stored:
         splits = rows[_SPLIT].cast(pa.string())
         for name in splits.unique().to_pylist():
             usual = split_names.WORDS.get(fold(name))
-            alike = [own for own in plans if fold(own) == fold(name)] or [
-                own for own in plans if usual and split_names.WORDS.get(own) == usual
-            ]
+            alike = [own for own in plans if fold(own) == fold(name)]
+            if usual and not alike:
+                alike = [own for own in plans if split_names.WORDS.get(own) == usual]
             sources = self._change.sources_of(alike if len(alike) == 1 else [name])
             yield KeyedRows(rows.filter(pc.equal(splits, name)).drop_columns(_SPLIT), tuple(sources))
 
@@ -168,7 +171,8 @@ def _of_files(
     }
     source = validated(StoredColumns, keys)
     if "key_column" not in given and "key" in stored.read_from and not source.survey([url]).has("key"):
-        source = validated(StoredColumns, keys := keys | {"key_column": stored.read_from["key"]})
+        keys["key_column"] = stored.read_from["key"]
+        source = validated(StoredColumns, keys)
     plan = source.plan(url)
     guessed = plan.units[0].where["columns"] if plan.units else {}
     asked = {name: choice.model_dump(exclude_none=True) for name, choice in (source.columns or {}).items()}
@@ -179,7 +183,8 @@ def _of_files(
         name = stored.name_of(own if own in asked else how["column"]) or own
         if name in names.values():
             raise UsageError(f"Two columns of the table {url} are both the dataset's {name!r}. Leave one out.")
-        names[read_as := _UNDERSCORE + name if name.startswith("_") else name] = name
+        read_as = _UNDERSCORE + name if name.startswith("_") else name
+        names[read_as] = name
         choices[read_as] = {"column": how["column"], **_hint(how, stored.spec.get(name)), **asked.get(own, {})}
         if "type" in asked.get(own, {}):
             retyped.add(name)
@@ -196,7 +201,7 @@ def _of_files(
     warnings += plan.warnings
 
     def batches() -> Iterator[pa.RecordBatch]:
-        for item in (item for unit in plan.units for item in source.read(unit)):
+        for item in itertools.chain.from_iterable(map(source.read, plan.units)):
             if isinstance(item, Record) and item.bad:
                 raise InputError(f"{item.file}: {item.bad}")
             if not isinstance(item, Record) and len(item.table):
@@ -236,11 +241,8 @@ def _of_arrow(
         raise InputError(f"A table needs a `key` column and at least one more, each once, but has {', '.join(names)}.")
     retyped = {name for name, choice in dict(given.get("columns", {})).items() if choice and "type" in choice}
     whole = whole.rename_columns(names)
-    if (
-        "label" in names
-        and "label" not in retyped
-        and any(whole_number(name) is not None for name in stored.classes or ())
-    ):
+    has_numbers_as_names = any(whole_number(name) is not None for name in stored.classes or ())
+    if has_numbers_as_names and "label" in names and "label" not in retyped:
         source = validated(
             StoredColumns, {"class_names": stored.classes, "label_values": given.get("label_values", "auto")}
         )

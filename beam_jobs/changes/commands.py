@@ -140,7 +140,8 @@ def _dropped(arguments: argparse.Namespace) -> None:
     if arguments.json:
         print("[", end="")
         for number, record in enumerate(records):
-            print("," if number else "", json.dumps(record._asdict()), sep="\n", end="")
+            separator = ",\n" if number else "\n"
+            print(separator + json.dumps(record._asdict()), end="")
         print("\n]")
         return
     for record in records:

@@ -129,7 +129,8 @@ def _of_rows(change: Change, bakes: bool, drop_hidden: bool) -> Iterator[tuple[R
             is_aside = ~(shown[-1].rows | is_removed)
             if drop_hidden and is_aside.any():
                 is_aside, listed = _dropping(change, row_set, is_aside)
-                if by_reason := {why: rows & listed for why, rows in hidden.items() if (rows & listed).any()}:
+                by_reason = {why: rows & listed for why, rows in hidden.items() if (rows & listed).any()}
+                if by_reason:
                     is_for_training = row_set.purpose == Purpose.TRAINING
                     yield dropped.rewrite_of(change, row_set, by_reason, is_for_training), _NEWLY_DROPPED
             aside.append(Chosen(row_set, is_aside))
@@ -148,13 +149,14 @@ def _dropping(change: Change, row_set: RowSet, is_hidden: np.ndarray) -> tuple[n
     """
     purposes = {Purpose.EVALUATION, Purpose.TRAINING} - {row_set.purpose}
     others = [one for one in change.stored_of([row_set.source]) if one.purpose in purposes]
-    records = [one for one in change.state.dropped if one.source == row_set.source and others]
+    records = [one for one in change.state.dropped if one.source == row_set.source] if others else []
     pairs = sifting.same_keys(change, row_set, [one.arrays[HASHES] for one in (*others, *records)])
     is_shown_there = np.zeros(row_set.rows, bool)
     for other, (theirs, ours) in zip(others, pairs, strict=False):
         is_shown_there[ours] = views.view_of(change, other).visible[theirs]
     if row_set.purpose == Purpose.TRAINING:
-        return np.zeros(row_set.rows, bool), is_hidden & is_shown_there if others else is_hidden
+        is_listed = (is_hidden & is_shown_there) if others else is_hidden
+        return np.zeros(row_set.rows, bool), is_listed
     is_dropped = is_hidden & ~is_shown_there
     for listed, (theirs, ours) in zip(records, pairs, strict=True):
         is_listed_anew = np.zeros(listed.rows, bool)

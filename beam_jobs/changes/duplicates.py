@@ -42,8 +42,10 @@ def among_new(
     new_evaluation = {one: rows & ~copies[one][DUPLICATE] for one, rows in new.items() if one.source not in training}
     if has_copies:
         evaluation |= new_evaluation
-    for row_set in (row_set for row_set in new if row_set.source in training):
-        leaks = new[row_set] & ~copies[row_set][DUPLICATE] & values.equal_to(row_set, evaluation)
+    for row_set, rows in new.items():
+        if row_set.source not in training:
+            continue
+        leaks = rows & ~copies[row_set][DUPLICATE] & values.equal_to(row_set, evaluation)
         if drops_leaks(change, recipe, row_set, leaks):
             copies[row_set][IN_EVALUATION] = leaks
     if new_evaluation:
@@ -58,16 +60,17 @@ def among_new(
 def dropped_before(change: Change, new: RowSet) -> np.ndarray:
     """Which of its rows have the key and the value of a copy that is listed. Those stay out, and are listed once."""
     is_known = np.zeros(new.rows, bool)
-    values = DIGESTS if DIGESTS in new.arrays else SIGNATURES
-    earlier = [one for one in change.state.dropped if one.source == new.source and values in one.arrays]
-    if not earlier or values not in new.arrays:
+    array = DIGESTS if DIGESTS in new.arrays else SIGNATURES
+    earlier = [one for one in change.state.dropped if one.source == new.source and array in one.arrays]
+    if not earlier or array not in new.arrays:
         return is_known
     files = change.files
-    digests = change.files.entries_at(new.arrays[values], np.arange(new.rows))
+    digests = files.entries_at(new.arrays[array], np.arange(new.rows))
     pairs = sifting.same_keys(change, new, [one.arrays[HASHES] for one in earlier])
     for listed, (theirs, ours) in zip(earlier, pairs, strict=True):
         is_copy = sifting.copies(change, listed) & ~files.bits(listed, listed.hidden.get(dropped.SUPERSEDED))
-        is_known[ours[is_copy[theirs] & (files.entries_at(listed.arrays[values], theirs) == digests[ours])]] = True
+        has_same_value = files.entries_at(listed.arrays[array], theirs) == digests[ours]
+        is_known[ours[is_copy[theirs] & has_same_value]] = True
     return is_known
 
 
@@ -105,7 +108,8 @@ def among_corrected(change: Change) -> None:
         if not recipe.near_dedupe:  # Or it may still be near one.
             is_hidden &= ~corrected[row_set]
         leaks = values.equal_to(row_set, new_evaluation) | (corrected[row_set] & values.equal_to(row_set, evaluation))
-        if drops_leaks(change, recipe, row_set, leaks := leaks & ~files.removed(row_set)):
+        leaks &= ~files.removed(row_set)
+        if drops_leaks(change, recipe, row_set, leaks):
             is_hidden |= leaks
         files.set_bits(row_set.hidden, IN_EVALUATION, is_hidden)
 
@@ -166,7 +170,8 @@ class _Values:
             places, values = places[is_contested], values[is_contested]
             keys = self._change.files.reader(row_set.segment).take_arrow(places, ["key"])["key"]
             order = pc.sort_indices(keys).to_numpy()
-            is_repeat[np.delete(places[order], np.unique(values[order], return_index=True)[1])] = True
+            _, firsts = np.unique(values[order], return_index=True)
+            is_repeat[np.delete(places[order], firsts)] = True
         return is_repeat
 
     def _chunks(self, row_set: RowSet) -> Iterator[tuple[slice, np.ndarray]]:

@@ -44,7 +44,9 @@ def finish(change: Change, entry: Mapping[str, Any]) -> Outcome:
     predicted = refresh(change)
     if not change.is_changed:
         return unchanged(change)
-    return publish(change, {**entry, "predicted": predicted} if predicted or "set" in entry else entry)
+    if predicted or "set" in entry:
+        entry = {**entry, "predicted": predicted}
+    return publish(change, entry)
 
 
 def unchanged(change: Change) -> Outcome:
@@ -59,15 +61,15 @@ def publish(change: Change, entry: Mapping[str, Any], *, keep_earlier: bool = Tr
     figures = Figures(change, rules)
     for name, plan in change.state.splits.items():
         splits[name] = _split(change, name, plan, figures)
-        if plan.is_training and rules.has_twins and (twin := twin_views(change, plan, figures)):
-            splits[name + LABELLED_SUFFIX] = _twin(change, name + LABELLED_SUFFIX, plan, twin, figures)
+        if plan.is_training and rules.has_twins and (labelled := _labelled_rows(change, plan, figures)):
+            splits[name + LABELLED_SUFFIX] = _labelled_split(change, name + LABELLED_SUFFIX, plan, labelled, figures)
     if [row_set.to_json() for row_set in change.state.dropped] != change.dropped_at_start:
         dropped.refresh_quarantine_list(change)
     manifest_figures.refresh(change, splits)
     return Outcome(change.publish(entry, splits, keep_earlier=keep_earlier), True, change.warnings)
 
 
-def twin_views(change: Change, plan: SplitPlan, figures: Figures) -> list[ShownRows]:
+def _labelled_rows(change: Change, plan: SplitPlan, figures: Figures) -> list[ShownRows]:
     """The rows with a true label: the stored copies where they hold all, since a stream of those fetches no others."""
 
     def of(source: str, purpose: Purpose) -> list[ShownRows]:
@@ -98,7 +100,7 @@ def _split(change: Change, name: str, plan: SplitPlan, figures: Figures) -> Spli
     return dataclasses.replace(split, labels=labels)
 
 
-def _twin(change: Change, name: str, plan: SplitPlan, chosen: list[ShownRows], figures: Figures) -> Split:
+def _labelled_split(change: Change, name: str, plan: SplitPlan, chosen: list[ShownRows], figures: Figures) -> Split:
     if name in change.state.splits:
         raise UsageError(f"The dataset has a split of its own called {name}, a name that labelling needs.")
     split = views.split_of(change, name, dataclasses.replace(plan, filtered={}, quarantined=0), chosen)

@@ -73,9 +73,8 @@ def _records(root: str, manifest: Manifest, state: State, names: list[str]) -> I
             yield from _of_list(files, state, row_set, with_training=any(plan.is_training for plan in own))
     for row_set in state.stored:
         if any(plan.shows(row_set) for plan in plans):
-            is_repeat = row_set not in state.primary and any(
-                plan.shows(one) for plan in plans for one in state.primary if one.source == row_set.source
-            )
+            primary = [one for one in state.primary if one.source == row_set.source]
+            is_repeat = row_set not in primary and any(plan.shows(one) for plan in plans for one in primary)
             yield from _of_hidden(files, state, row_set, is_repeat)
 
 
@@ -126,7 +125,9 @@ def _columns(files: Files, documents: RowSet, places: np.ndarray) -> Iterator[di
     for some in np.split(places, range(_DOCUMENTS_AT_ONCE, len(places), _DOCUMENTS_AT_ONCE)):
         batch = reader.take(some, is_lacking)
         for name, values in batch.items():
-            is_missing = is_lacking[name][some] | (~np.isfinite(values) if values.dtype.kind == "f" else False)
+            is_missing = is_lacking[name][some]
+            if values.dtype.kind == "f":
+                is_missing = is_missing | ~np.isfinite(values)
             batch[name] = np.where(is_missing, np.array(None), values.astype(object))
         yield from as_rows(batch)
 

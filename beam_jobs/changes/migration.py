@@ -66,7 +66,9 @@ def _of_build(change: Change) -> None:
         )
         purpose = Purpose.COPY if is_twin else plan.purpose
         for part, segment in _parts(change, split):
-            plan.sources.append(source := (part.removesuffix(LABELLED_SUFFIX) if is_twin else part).partition(".")[0])
+            of_whole_split = part.removesuffix(LABELLED_SUFFIX) if is_twin else part
+            source = of_whole_split.partition(".")[0]
+            plan.sources.append(source)
             row_set = row_sets.setdefault((source, purpose), RowSet(source, purpose, segment))
             if rules.apply and deciding.has_class_numbers(segment.columns):
                 row_set.baked = list(deciding.columns(rules.pseudo))
@@ -103,8 +105,9 @@ def _of_record(change: Change, record: dict[str, Any]) -> None:
     for name, shape in record["shapes"].items():
         fields = {key: value for key, value in shape.items() if key != "role"}
         state.splits[name] = SplitPlan(is_training=shape["role"] == "training", **fields)
-    for stock in record["stocks"]:
-        state.row_sets.append(row_set := _of_stock(change, stock))
+    for stock in record["stocks"]:  # That commit's name for a row set.
+        row_set = _of_stock(change, stock)
+        state.row_sets.append(row_set)
         if path := stock["predictions"].get(old["teacher"]):
             dtype = np.dtype(deciding.predicted_fields(rules.pseudo))
             row_set.arrays[stored_rows.predictions_name(teacher)] = SideArray([path], dtype)
@@ -138,7 +141,8 @@ def _of_stock(change: Change, stock: dict[str, Any]) -> RowSet:
 def _of_quarantine_lists(change: Change) -> None:
     """Each command had a list of its own. The splits' accounts have their records already."""
     by_source = collections.defaultdict[str, dict[str, Dropped]](dict)
-    for name in [name for name in change.artifacts if name.startswith(dropped.QUARANTINE)]:
+    lists = [name for name in change.artifacts if name.startswith(dropped.QUARANTINE)]
+    for name in lists:
         for line in change.files.read(change.artifacts.pop(name)).splitlines():
             record = Dropped(is_bad=True, **json.loads(line))
             by_source[record.split][record.key] = record
@@ -147,6 +151,7 @@ def _of_quarantine_lists(change: Change) -> None:
             change, change.files.name(f"{source}.dropped"), [dropped_rows(list(records.values()))]
         )
         is_positional = any(row_set.is_positional for row_set in change.stored_of([source]))
-        change.state.row_sets.append(row_set := RowSet(source, Purpose.DROPPED, segment, is_positional))
+        row_set = RowSet(source, Purpose.DROPPED, segment, is_positional)
+        change.state.row_sets.append(row_set)
         ingest.hash_keys(change, row_set)
     dropped.refresh_quarantine_list(change)

@@ -108,7 +108,8 @@ def _candidates(
                 "nothing was added. Build the dataset again with all its input."
             )
         for span, chunk in change.files.chunks(row_set.arrays[SIGNATURES]):
-            if not len(places := span.start + np.flatnonzero(is_chosen[span])):
+            places = span.start + np.flatnonzero(is_chosen[span])
+            if not len(places):
                 continue
             names = np.zeros(len(places), ROW)
             names["check"] = places + (number << _PLACE_BITS)

@@ -32,7 +32,8 @@ def migrate(change: Change) -> None:
     of_rows = change.state.stored
     for row_set in state.primary:
         hidden: dict[str, str] = {}
-        files.set_bits(hidden, packs.SUPERSEDED, is_gone := files.any_of(row_set, row_set.hidden.values()))
+        is_gone = files.any_of(row_set, row_set.hidden.values())
+        files.set_bits(hidden, packs.SUPERSEDED, is_gone)
         if not is_gone.all():
             state.packs.append(RowSet(row_set.source, Purpose.PACKED, row_set.segment, hidden=hidden))
     names = {one.source: files.name(pack.documents_part(one.source)) for one in state.packs}
@@ -48,9 +49,11 @@ def migrate(change: Change) -> None:
         documents = _indexed(change, RowSet(source, Purpose.TRAINING, segments[name]))
         alike = [row_set for row_set in of_rows if row_set.source == source]
         documents.is_positional = alike[0].is_positional and identities.is_position(files.first_key(documents))
-        state.row_sets += (documents.copy(purpose=one) for one in dict.fromkeys(one.purpose for one in alike))
+        purposes = dict.fromkeys(row_set.purpose for row_set in alike)
+        state.row_sets += (documents.copy(purpose=purpose) for purpose in purposes)
         for listed in state.dropped:
-            listed.is_positional &= listed.source != source or documents.is_positional
+            if listed.source == source and not documents.is_positional:
+                listed.is_positional = False
     state.notes[packs.COUNTS] = {source: pack.counts_of(tally, [source]) for source in names}
     for name, plan in state.splits.items():
         plan.stored_batch = packs.DOCUMENTS_A_BATCH

@@ -99,7 +99,9 @@ class Repack:
                         yield fate, pa.concat_batches(held.pop(fate))
                 done += int(fragments.lengths(batch, self.row_format.dtype).sum())
                 report(done)
-        yield from ((fate, pa.concat_batches(rest)) for fate, rest in sorted(held.items()) if rest)
+        for fate, rest in sorted(held.items()):
+            if rest:
+                yield fate, pa.concat_batches(rest)
 
     def _fragments(self, source: str, portion: Portion, tally: Tally) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
         """Each batch comes with its fragments' fates."""
@@ -129,6 +131,8 @@ class Repack:
 def _fates(usual: Fate, rows: np.ndarray, counts: np.ndarray, moves: np.ndarray) -> np.ndarray:
     """For the fragments of some `rows`, each of which has so many. `moves` are in the order of their rows."""
     fates = np.full(int(counts.sum()), usual, np.uint8)
-    own = moves[slice(*np.searchsorted(moves["row"], [rows[0], rows[-1] + 1]))]
-    fates[(np.cumsum(counts) - counts)[np.searchsorted(rows, own["row"])] + own["number"]] = own["fate"]
+    start, stop = np.searchsorted(moves["row"], [rows[0], rows[-1] + 1])
+    own = moves[start:stop]
+    first_fragments = np.cumsum(counts) - counts
+    fates[first_fragments[np.searchsorted(rows, own["row"])] + own["number"]] = own["fate"]
     return fates

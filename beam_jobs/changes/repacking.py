@@ -48,8 +48,10 @@ def refresh(change: Change) -> None:
     """Does nothing where no document has come, or changed its fate."""
     if not change.state.packs:
         return
-    sources = dict.fromkeys(row_set.source for row_set in change.state.primary)
-    taken = {source: some for source in sources if (some := _to_take(change, source))}
+    taken = {}
+    for source in dict.fromkeys(row_set.source for row_set in change.state.primary):
+        if of_source := _to_take(change, source):
+            taken[source] = of_source
     if taken:
         _refuse_other_columns(change)
         _repack(change, taken)
@@ -80,12 +82,16 @@ def _to_take(change: Change, source: str) -> list[_Taken]:
     new: list[_Taken] = []
     changed: dict[RowSet, np.ndarray] = {}  # The new fates, and 0 where a document keeps its own.
     left: set[int] = set()  # The fates that documents leave.
-    for documents in (row_set for row_set in change.state.primary if row_set.source == source):
+    for documents in change.state.primary:
+        if documents.source != source:
+            continue
         fates = _fates(_is_hidden(change, documents), files.removed(documents))
         if fragments.TOKENS in documents.own_columns:
             new.append(_of_append(change, documents, fates))
             continue
-        so_far = _fates(*(files.bits(documents, documents.marks.get(mark)) for mark in (_ASIDE, _ERASED)))
+        was_aside = files.bits(documents, documents.marks.get(_ASIDE))
+        was_erased = files.bits(documents, documents.marks.get(_ERASED))
+        so_far = _fates(was_aside, was_erased)
         if (differs := fates != so_far).any():
             changed[documents] = fates * differs
             left.update(np.flatnonzero(np.bincount(so_far[differs])).tolist())
@@ -99,11 +105,12 @@ def _to_take(change: Change, source: str) -> list[_Taken]:
     for one in _small_packs(change, is_touched):
         is_touched[one] = packs.is_live(files, one)
     (width,) = packs.row_columns(change.state)["tokens"].shape
-    old = [
-        _Taken(one, _fate_of(one), places, np.full(len(places), width), moves.get(one, np.zeros(0, MOVE)))
-        for one, rows in is_touched.items()
-        if len(places := np.flatnonzero(rows))
-    ]
+    old = []
+    for one, rows in is_touched.items():
+        places = np.flatnonzero(rows)
+        if len(places):
+            its_moves = moves.get(one, np.zeros(0, MOVE))
+            old.append(_Taken(one, _fate_of(one), places, np.full(len(places), width), its_moves))
     return [*old, *new]
 
 
@@ -156,7 +163,8 @@ def _small_packs(change: Change, is_touched: Mapping[RowSet, np.ndarray]) -> Ite
         sizes[one] = row_bytes * np.count_nonzero(packs.is_live(change.files, one) & ~rows)
     total = 0.0
     for one in sorted(sizes, key=sizes.__getitem__):
-        if (total := total + sizes[one]) <= FOLDED_BYTES:
+        total += sizes[one]
+        if total <= FOLDED_BYTES:
             yield one
 
 
@@ -180,7 +188,8 @@ def _repack(change: Change, taken: Mapping[str, list[_Taken]]) -> None:
     row_format = RowFormat(width, change.recipe.get("packing", "best_fit"), packs.token_type(state))
     names = {(source, Fate.SHOWN): files.name(source) for source in taken}
     names |= {(source, Fate.ASIDE): files.name(f"{source}.hidden") for source in taken}
-    row_sets = [some.row_set for of_source in taken.values() for some in of_source]
+    all_taken = [some for of_source in taken.values() for some in of_source]
+    row_sets = [some.row_set for some in all_taken]
     stored = StoredSegments.of(files, [row_set.segment for row_set in row_sets])
     codecs = change.recipe.get("codecs", {})
     version = change.before.version + 1
@@ -189,7 +198,9 @@ def _repack(change: Change, taken: Mapping[str, list[_Taken]]) -> None:
     tasks = [task for source, some in taken.items() for task in _tasks(change, source, some, row_sets, most)]
     segments, tally = ingest.of_steps(change, [phase], tasks, dict.fromkeys(names.values(), packs.stored_batch(change)))
 
-    for some in (some for of_source in taken.values() for some in of_source if some.row_set in state.packs):
+    for some in all_taken:
+        if some.row_set not in state.packs:
+            continue
         is_superseded = ~packs.is_live(files, some.row_set)
         is_superseded[some.places] = True
         if is_superseded.all():
@@ -207,7 +218,8 @@ def _repack(change: Change, taken: Mapping[str, list[_Taken]]) -> None:
 def _tasks(change: Change, source: str, taken: list[_Taken], row_sets: list[RowSet], most: int) -> Iterator[RepackTask]:
     """Tasks of equal size, of at most about `most` tokens. Small portions share one, so that their rows fill up."""
     total = sum(int(some.tokens.sum()) for some in taken)
-    size = -(-total // -(-total // most))
+    count = -(-total // most)
+    size = -(-total // count)
     before = 0
     portions: dict[int, list[Portion]] = {}
     with change.staging.writing() as file:

@@ -39,12 +39,12 @@ def select(
     with opening.changing(dataset, RunOptions(runner_config, beam_flags, show_progress)) as change:
         named = [splits] if isinstance(splits, str) else list(splits)
         sources = change.sources_of(splits)
-        if twins := [name for name in named if name not in change.state.splits]:
-            whole = twins[0].removesuffix(LABELLED_SUFFIX)
+        if labelled := [name for name in named if name not in change.state.splits]:
+            whole = labelled[0].removesuffix(LABELLED_SUFFIX)
             raise UsageError(
-                f"{twins[0]} shows the rows of {whole} that have a true label, so it has no condition of its own, and "
-                f"nothing was changed. Select in both with --split {whole}, or choose its rows with `prebatch label` "
-                "and --set labelled=FILE."
+                f"{labelled[0]} shows the rows of {whole} that have a true label, so it has no condition of its own, "
+                f"and nothing was changed. Select in both with --split {whole}, or choose its rows with "
+                "`prebatch label` and --set labelled=FILE."
             )
         selector.set_condition(change, sources, where)
         return finishing.finish(change, {"command": "select", "where": where, "split": named})

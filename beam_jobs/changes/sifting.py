@@ -48,13 +48,12 @@ def known_keys(change: Change, skip_stored: bool) -> Addition:
     addition = Addition([], [])
 
     def add(known: list[KeySet], source: str, array: SideArray, rows: np.ndarray) -> None:
-        if rows.any():
-            chosen = (
-                array
-                if rows.all() and len(array.paths) == 1
-                else files.write_array("keys", HASH_PAIR, (chunk[rows[at]] for at, chunk in files.chunks(array)))
-            )
-            known.append(KeySet.of(files, source, chosen))
+        if not rows.any():
+            return
+        chosen = array
+        if not rows.all() or len(array.paths) != 1:
+            chosen = files.write_array("keys", HASH_PAIR, (chunk[rows[at]] for at, chunk in files.chunks(array)))
+        known.append(KeySet.of(files, source, chosen))
 
     for row_set in (*change.state.primary, *change.state.dropped):
         if row_set.is_positional:
@@ -100,15 +99,15 @@ def by_key(change: Change, new: RowSet, *, skip_stored: bool, dedupes: bool) -> 
     erased = list(change.state.erased.values())
     pairs = same_keys(change, new, [*(row_set.arrays[HASHES] for row_set in stored), *erased])
     for old, (theirs, ours) in zip(stored, pairs, strict=False):
-        is_same = _contents_at(change, old, theirs) == _contents_at(
-            change, new.copy(is_positional=old.is_positional), ours
-        )
+        like_old = new.copy(is_positional=old.is_positional)
+        is_same = _contents_at(change, old, theirs) == _contents_at(change, like_old, ours)
         is_removed = change.files.removed(old)[theirs]
         sifted.is_removed[ours[is_same & is_removed]] = True
         is_copy = is_same & ~is_removed
         is_clash = ~is_same & ~is_removed & _share_a_split(change, old, new)
         if is_clash.any() or (is_copy.any() and not skip_stored):
-            key = change.files.keys(new, ours[is_clash if is_clash.any() else is_copy][:1])[0]
+            is_refused = is_clash if is_clash.any() else is_copy
+            key = change.files.keys(new, ours[is_refused][:1])[0]
             advice = "To add only the rows that are new, pass --skip-stored."
             if is_clash.any() and (old.is_positional or old.source != new.source):
                 advice = "That row has other values, so give the new one another key."

@@ -30,7 +30,8 @@ def of_rows(files: Files, state: State, row_set: RowSet, places: np.ndarray, rea
         for most in (MOST_COMPARED, None):
             search.look_for_near(most)
     for number, stored in enumerate(state.primary):
-        if len(copies := np.flatnonzero((search.owners == number) & (search.ranks < _UNKNOWN))):
+        copies = np.flatnonzero((search.owners == number) & (search.ranks < _UNKNOWN))
+        if len(copies):
             for copy, key in zip(copies.tolist(), files.keys(stored, search.rows[copies]), strict=True):
                 twins[copy] = key, stored.source
     return twins
@@ -48,7 +49,8 @@ class _TwinSearch:
         self.ranks, self.owners, self.rows = np.full((3, len(places)), _UNKNOWN)
 
     def look_for_equal(self) -> None:
-        if not len(copies := np.flatnonzero(np.isin(self._reasons, [DUPLICATE, IN_EVALUATION]))):
+        copies = np.flatnonzero(np.isin(self._reasons, [DUPLICATE, IN_EVALUATION]))
+        if not len(copies):
             return
         digests = self._files.entries_at(self._row_set.arrays[DIGESTS], self._places[copies]).view(HASH_PAIR)
         order = pointers.shuffle_order(digests)
@@ -59,7 +61,8 @@ class _TwinSearch:
 
     def look_for_near(self, most: int | None) -> None:
         """For the copies that have no twin yet. `most` is how many stored rows with one band are compared."""
-        if not len(copies := np.flatnonzero(np.isin(self._reasons, REASONS) & (self.ranks == _UNKNOWN))):
+        copies = np.flatnonzero(np.isin(self._reasons, REASONS) & (self.ranks == _UNKNOWN))
+        if not len(copies):
             return
         likeness = Likeness.of(self._files.manifest.recipe)
         signatures = self._files.entries_at(self._row_set.arrays[SIGNATURES], self._places[copies])["signature"]
@@ -70,9 +73,8 @@ class _TwinSearch:
     def _stored(self, array: str) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
         """The entries of rows that can be twins, with their row set's number and their places in it."""
         for number, stored in enumerate(self._state.primary):
-            if array in stored.arrays and (
-                stored.source == self._row_set.source or stored.purpose == Purpose.EVALUATION
-            ):
+            may_have_twins = stored.source == self._row_set.source or stored.purpose == Purpose.EVALUATION
+            if may_have_twins and array in stored.arrays:
                 is_kept = ~self._files.removed(stored)
                 for rows, chunk in self._files.chunks(stored.arrays[array]):
                     yield number, rows.start + np.flatnonzero(is_kept[rows]), chunk.compress(is_kept[rows])
@@ -85,4 +87,7 @@ class _TwinSearch:
         order = np.argsort(ranks, kind="stable")
         best = order[np.unique(copies[order], return_index=True)[1]]
         best = best[ranks[best] < self.ranks[copies[best]]]
-        self.ranks[copies[best]], self.owners[copies[best]], self.rows[copies[best]] = ranks[best], number, rows[best]
+        improved = copies[best]
+        self.ranks[improved] = ranks[best]
+        self.owners[improved] = number
+        self.rows[improved] = rows[best]

@@ -30,7 +30,10 @@ _SHORT_PIECE = 4  # Characters. Such a piece may be an n-gram, so any word that 
 
 def blank_unused(change: Change) -> None:
     """Writes the graph's folder anew, if a vocabulary has words that no remaining row has."""
-    if TRANSFORM not in change.artifacts or _ASSET_MAP not in (folder := GraphFolder.of(change)).files:
+    if TRANSFORM not in change.artifacts:
+        return
+    folder = GraphFolder.of(change)
+    if _ASSET_MAP not in folder.files:
         return
     names = [_ASSETS + name for name in json.loads(folder.read(_ASSET_MAP)).values()]
     words = {name: _Vocabulary(name, folder.read(name)) for name in names if name in folder.files}
@@ -77,8 +80,11 @@ def _unused_in_text(change: Change, text: str, ids: str, vocabulary: _Vocabulary
     for texts in _values(change, _remaining(change), text):
         if not missing:
             break
-        for one in (one for one in texts.tolist() if isinstance(one, str)):
-            for word in missing.keys() & (one.lower() if is_lowercase else one).encode().split():
+        for value in texts.tolist():
+            if not isinstance(value, str):
+                continue
+            words = (value.lower() if is_lowercase else value).encode().split()
+            for word in missing.keys() & words:
                 del missing[word]
     return list(missing.values())
 
@@ -94,13 +100,12 @@ def _without_ids(change: Change, column: str, vocabulary: _Vocabulary, first_id:
 
 def _unused_by_ids(change: Change, folder: GraphFolder, others: Mapping[str, _Vocabulary]) -> dict[str, list[int]]:
     """For a function's vocabularies whose ids replaced their input: fed its words, the graph counts through them."""
-    numbered = [
-        (derivation.lost[0], column["name"])
-        for derivation in _of_graph(change)
-        if len(derivation.lost) == 1 and not derivation.reads
-        for column in derivation.function["gives"]
-        if "int" in column["dtype"]
-    ]
+    numbered = []  # Each replaced input, with an output of whole numbers that is made from it alone.
+    for derivation in _of_graph(change):
+        if len(derivation.lost) == 1 and not derivation.reads:
+            for column in derivation.function["gives"]:
+                if "int" in column["dtype"]:
+                    numbered.append((derivation.lost[0], column["name"]))
     if not (numbered and others):
         return {}
     graph = folder.load()
@@ -125,7 +130,9 @@ def _unused_by_pieces(change: Change, others: Mapping[str, _Vocabulary]) -> dict
         name: {place: _pieces_of(_as_text(word)) for place, word in vocabulary.words.items()}
         for name, vocabulary in others.items()
     }
-    missing = {piece for by_place in pieces.values() for some in by_place.values() for piece in some}
+    missing: set[str] = set()
+    for by_place in pieces.values():
+        missing.update(*by_place.values())
     if missing:
         for present in _pieces_in(change, _remaining(change)):
             joined = " ".join(present)
@@ -180,8 +187,10 @@ def _remaining(change: Change) -> list[Segment]:
 
 
 def _values(change: Change, segments: Sequence[Segment], column: str) -> Iterator[np.ndarray]:
-    for segment in (segment for segment in segments if column in segment.all_columns):
-        yield from (chunk[column] for _, chunk in change.files.reader(segment).scan_numpy([column], joined=True))
+    for segment in segments:
+        if column in segment.all_columns:
+            for _, chunk in change.files.reader(segment).scan_numpy([column], joined=True):
+                yield chunk[column]
 
 
 def _flat(rows: np.ndarray) -> np.ndarray:
@@ -193,7 +202,8 @@ def _replace_folder(change: Change, folder: GraphFolder, rewritten: Mapping[str,
     """No listed file may change, so the whole folder moves."""
     for name in folder.files:
         change.files.write(f"{TRANSFORM}/{name}", rewritten[name] if name in rewritten else folder.read(name))
-    change.artifacts[TRANSFORM] = path = f"{change.files.folder}/{TRANSFORM}"
+    path = f"{change.files.folder}/{TRANSFORM}"
+    change.artifacts[TRANSFORM] = path
     for described in change.attributes.get("vocabularies", {}).values():
         name = described["file"].removeprefix(f"{folder.path}/")
         described.setdefault("built_checksum", folder.files[name].checksum)

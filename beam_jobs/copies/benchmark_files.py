@@ -25,7 +25,9 @@ _NOT_SPACE = re.compile(r"\S")
 def files_of(named: Sequence[str]) -> list[FileInfo]:
     """The files among what `decontaminate` names."""
     files = []
-    for url in (url for url in named if not url.startswith(SPLIT_PREFIX)):
+    for url in named:
+        if url.startswith(SPLIT_PREFIX):
+            continue
         if not (own := inputs.find_files(url, may_be_absent=True)):
             raise InputError(
                 f"`decontaminate` names {url}, where there is no file. For a split of the input, write "
@@ -71,7 +73,8 @@ def _rows(url: str) -> Iterator[tuple[int, Any]]:
 
 def _typed_rows(url: str) -> Iterator[list[Any]]:
     table = tables.open_table(url)
-    names = [name for name in table.columns if not ((kind := table.type(name)) and has_bytes(kind))]
+    kinds = {name: table.type(name) for name in table.columns}
+    names = [name for name, kind in kinds.items() if not (kind and has_bytes(kind))]
     for batch in table.batches(names):
         yield from map(list, zip(*(batch.columns[name].to_pylist() for name in names), strict=True))
 

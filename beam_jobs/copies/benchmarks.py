@@ -62,8 +62,9 @@ class QuotedRows:
             return None
         if quote.split not in self._keys:
             keys: list[str] = []
-            for row_set in (row_set for row_set in self._state.primary if row_set.source == quote.split):
-                keys += self._files.keys(row_set, np.flatnonzero(~self._files.removed(row_set)))
+            for row_set in self._state.primary:
+                if row_set.source == quote.split:
+                    keys += self._files.keys(row_set, np.flatnonzero(~self._files.removed(row_set)))
             self._keys[quote.split] = dict(zip(names_of_rows(quote.split, keys), keys, strict=True))
         return self._keys[quote.split].get(quote.name)
 
@@ -95,7 +96,8 @@ class Grams:
         names: list[str] = []
         count = 0
         for part in parts:
-            if (count := count + len(part.hashes)) > MAX_GRAMS:
+            count += len(part.hashes)
+            if count > MAX_GRAMS:
                 raise InputError(
                     f"The texts that `decontaminate` names have over {MAX_GRAMS:,} words, which is the limit. Name "
                     "only the test sets."
@@ -126,7 +128,8 @@ class Grams:
         places = places[suspects[is_known]]
         owners = self.owners[known[is_known]]
         quotes = {}
-        for row, first in zip(*np.unique(np.searchsorted(words.edges, places, "right") - 1, True), strict=True):
+        rows, firsts = np.unique(np.searchsorted(words.edges, places, "right") - 1, return_index=True)
+        for row, first in zip(rows, firsts, strict=True):
             name = self.names[owners[first]]
             shared = texts.passage(values[row].decode(), places[first] - words.edges[row], GRAM_WORDS)
             quotes[int(row)] = Quote(name, "" if name.startswith(SPLIT_PREFIX) else " ".join(shared.split())[:300])

@@ -54,7 +54,10 @@ class Clustering:
             ]
         listed.append(Pass(staging, functools.partial(self._narrow, False), *narrowing))
         merges = sequence.merges(staging, read_bytes)
-        return [*(step for one in listed for step in (*merges, one)), InOneTask([self._finish_in_order])]
+        steps: list[Step] = []
+        for one in listed:
+            steps += [*merges, one]
+        return [*steps, InOneTask([self._finish_in_order])]
 
     def _start(self, rows: Range) -> Iterator[Sent]:
         """Sends each candidate to the band of its whole signature."""
@@ -89,7 +92,7 @@ class Clustering:
     def _next_block(self, ranges: list[Range]) -> Iterator[Sent]:
         """Decides the rows that are ranked first, and compares all others with those of them that stay."""
         first = Keyed.fetched(self.staging, np.zeros(0, CANDIDATE))
-        for chunk in (chunk for rows in ranges for chunk in rows.chunks(_UNDECIDED)):
+        for chunk in _undecided(ranges):
             first = first.plus(Keyed.fetched(self.staging, chunk))
             first = first.take(first.ranking(["is_training"])[:BLOCK_ROWS])
         block = first.entries
@@ -97,7 +100,7 @@ class Clustering:
         yield MATCHES, matches
         staying = block.compress(stays)
         index = BandIndex(self.likeness, staying["signature"])
-        for chunk in (chunk for rows in ranges for chunk in rows.chunks(_UNDECIDED)):
+        for chunk in _undecided(ranges):
             chunk = chunk.compress(~entries.is_among(chunk, block))
             is_dropped = np.zeros(len(chunk), bool)
             for ours, theirs, differences in index.near(chunk["signature"]):
@@ -122,7 +125,8 @@ class Clustering:
             has_turn[-1] = True  # Few rows have the same whole signature.
             spans = zip(starts[row, has_turn].tolist(), stops[row, has_turn].tolist(), strict=True)
             later = np.concatenate([index.rows[start:stop] for start, stop in spans])
-            if not len(later := np.unique(later[(later > row) & stays[later]])):
+            later = np.unique(later[(later > row) & stays[later]])
+            if not len(later):
                 continue
             ours = block.take(later)
             twin = block[row : row + 1]
@@ -131,6 +135,11 @@ class Clustering:
             made.append(entries.matches_of(ours.compress(fits), twin, differences[fits]))
             stays[later[fits][self._drops(made[-1])]] = False
         return stays, pointers.joined(made)
+
+
+def _undecided(ranges: list[Range]) -> Iterator[np.ndarray]:
+    for rows in ranges:
+        yield from rows.chunks(_UNDECIDED)
 
 
 def _settle(rows: Range) -> Iterator[Sent]:

@@ -30,7 +30,8 @@ def members(candidates: Keyed, bands: np.ndarray) -> Iterator[Sent]:
     for start in range(0, len(bands), _ROWS_AT_ONCE):
         some = bands[start : start + _ROWS_AT_ONCE]
         sent = candidates.take(np.repeat(start + np.arange(len(some)), some.shape[1]))
-        sent.entries["hash"], sent.entries["check"] = some.ravel(), sent.entries["row_hash"]
+        sent.entries["hash"] = some.ravel()
+        sent.entries["check"] = sent.entries["row_hash"]
         yield MEMBERS, sent
 
 
@@ -94,7 +95,8 @@ def _heads(groups: Range, most: int) -> np.ndarray:
         splits = heads.entries["split"][order]
         places = np.arange(len(order))
         is_first = np.append(True, (bands[1:] != bands[:-1]) | (splits[1:] != splits[:-1]))
-        heads = heads.take(order[places - np.maximum.accumulate(places * is_first) < most])
+        ranks = places - np.maximum.accumulate(places * is_first)  # Within each band and split.
+        heads = heads.take(order[ranks < most])
     return heads.entries
 
 

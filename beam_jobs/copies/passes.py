@@ -60,7 +60,8 @@ def written(staging: Staging, sent: Iterable[Sent]) -> Staged:
 
     def piece_of(one: Sent) -> int:
         nonlocal size
-        size += (one[1].entries if isinstance(one[1], Keyed) else one[1]).nbytes
+        _, entries = one
+        size += entries.entries.nbytes if isinstance(entries, Keyed) else entries.nbytes
         return size // HELD_BYTES
 
     def add(writer: pieces.PieceWriter, one: Sent) -> None:

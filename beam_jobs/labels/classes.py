@@ -122,4 +122,6 @@ class ClassNumbers:
             return f"is out of range: classes are numbered from 0 to {count - 1}"
         if not self._exact:
             return "is not a class number" + (", and the dataset names no classes" if not self._classes else "")
-        return "is not one of the classes: " + ", ".join(list(self._exact)[:10]) + (", ..." if count > 10 else "")
+        shown = ", ".join(list(self._exact)[:10])
+        more = ", ..." if count > 10 else ""
+        return f"is not one of the classes: {shown}{more}"

@@ -105,7 +105,9 @@ class Labelling:
         return {Stream(PART, part.name): self._label(bucket, part, by_split[part.source]) for part in parts}
 
     def _join_list(self, bucket: Bucket, name: str, listed: np.ndarray) -> None:
-        applies_to = (name == "subset" and self.recipe.subset_splits) or splits.trained_on(self.recipe)
+        applies_to = splits.trained_on(self.recipe)
+        if name == "subset" and self.recipe.subset_splits:
+            applies_to = set(self.recipe.subset_splits)
         matched = np.zeros(len(listed), bool)
         for stream, rows in bucket.entries.items():
             if stream.kind in (ROWS, DROPPED) and stream.name in applies_to:
@@ -173,9 +175,8 @@ def take_predictions(rows: np.ndarray, ours: np.ndarray, predictions: np.ndarray
     for name in {"prediction", *deciding.PSEUDO_COLUMNS}.intersection(predictions.dtype.names or ()):
         rows[name][ours] = predictions[name]
     known = rows["confidence"][ours]
-    conflicts = (rows["prediction"][ours] != predictions["prediction"]) | (
-        (known != predictions["confidence"]) & ~np.isnan(known)
-    )
+    has_other_confidence = (known != predictions["confidence"]) & ~np.isnan(known)
+    conflicts = (rows["prediction"][ours] != predictions["prediction"]) | has_other_confidence
     if conflicts.any():
         key = keys_of(rows[ours[conflicts][:1]])[0]
         raise InputError(f"Duplicate key {key!r} in the prediction table, with different values. Keep one row.")

@@ -65,9 +65,8 @@ class Estimate:
 
 def estimate(job: Job, shares: list[UnitGroup]) -> Estimate:
     """Each run of units of like size is judged by its middle one, decoded for a moment."""
-    units = sorted(
-        ((unit, share.is_unlabelled) for share in shares for unit in share.units), key=lambda pair: -pair[0].size
-    )
+    units = [(unit, share.is_unlabelled) for share in shares for unit in share.units]
+    units.sort(key=lambda pair: -pair[0].size)
     result = Estimate(cores=threads.cores())
     recipe = job.recipe
     count = min(len(units), _UNITS_SAMPLED)
@@ -106,7 +105,8 @@ class Forecast:
     disk: str | None  # The output folder, until a warning has been given.
 
     def __call__(self, by_phase: dict[str, Beat]) -> str | None:
-        if not (sums := next((sums for phase, sums in by_phase.items() if phase.startswith("Decoding")), None)):
+        sums = next((own for phase, own in by_phase.items() if phase.startswith("Decoding")), None)
+        if not sums:
             return None
         total = max(sums["total"], 1)
         done, rows, bad, staged = (sums[key] for key in ("done", "rows", "bad", "bytes"))

@@ -87,7 +87,8 @@ class Cluster:
             self.template = None
             self.retries = True
         else:
-            self._runner = beam = runners.Runner([*runners.config_flags(config), *flags], files)
+            beam = runners.Runner([*runners.config_flags(config), *flags], files)
+            self._runner = beam
             self.template = beam.template
             self.retries = not beam.is_local
 

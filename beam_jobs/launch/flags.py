@@ -29,8 +29,10 @@ def settings(assignments: Sequence[str]) -> dict[str, Any]:
 
     overrides: dict[str, Any] = {}
     for key, value in map(yaml_files.parse_assignment, assignments):
-        for earlier in [name for name in overrides if f"{name}.".startswith(f"{key}.")]:
-            if (dropped := overrides.pop(earlier)) != value:
+        replaced = [name for name in overrides if f"{name}.".startswith(f"{key}.")]
+        for earlier in replaced:
+            dropped = overrides.pop(earlier)
+            if dropped != value:
                 cli.warn(f"--set {key}={value} replaces --set {earlier}={dropped}. To give several, write [a, b].")
         overrides[key] = value
     return overrides

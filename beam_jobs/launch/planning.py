@@ -84,7 +84,7 @@ def plan(recipe: Recipe, source: Source, urls: list[str], output: str, force: bo
 
     classes = main.classes or (keylists.read_classes(recipe.classes) if recipe.classes else None)
     warnings = [*main.warnings, *extra.warnings]
-    if classes and len(classes) != (recipe.expected.classes or len(classes)):
+    if classes and recipe.expected.classes and len(classes) != recipe.expected.classes:
         warnings.append(
             f"Found {len(classes):,} classes, not {recipe.expected.classes:,}, so labels are numbered differently "
             "from the published dataset's. Set `classes` to keep its numbering."
@@ -98,11 +98,13 @@ def plan(recipe: Recipe, source: Source, urls: list[str], output: str, force: bo
     raw_input = fingerprints.of_input(recipe, files, itertools.chain(map(_described, shares), cuts))
     teacher = fingerprints.of_teacher(recipe, source, raw_input, classes)
     rows = fingerprints.of_rows(recipe, keys, raw_input)
-    whole = generation = fingerprints.of_dataset(recipe, keys, rows, teacher, classes, main.attributes)
+    whole = fingerprints.of_dataset(recipe, keys, rows, teacher, classes, main.attributes)
+    generation = whole
     if force:
         rows, generation = fingerprints.of(rows, run), fingerprints.of(whole, run)
         teacher = fingerprints.of_teacher(recipe, source, rows, classes)
-        teacher = teacher and teacher | {"forced": True}
+        if teacher:
+            teacher["forced"] = True
     provenance = {"input": urls[0] if len(urls) == 1 else urls, "libraries": fingerprints.libraries(), "build": whole}
     job = Job(
         output=output,
@@ -159,7 +161,8 @@ def _described(share: UnitGroup) -> list[tuple[object, int]]:
 def _with_units(shares: list[UnitGroup]) -> Iterator[tuple[InputTask, list[Unit]]]:
     first = 0
     for share in shares:
-        yield from ((task, share.units) for task in share.tasks(first))
+        for task in share.tasks(first):
+            yield task, share.units
         first += share.stretches
 
 
@@ -189,8 +192,9 @@ def _plan_source(recipe: Recipe, source: Source, urls: list[str]) -> Plan:
             problem = f"No input found in {', '.join(urls)} for the {recipe.source} source."
             raise InputError(" ".join([problem, *source_plan.warnings[:1]]))
     except (InputError, UsageError) as error:
-        if hint := next(filter(None, (advice.other_recipe(url, recipe.source) for url in urls)), None):
-            raise type(error)(f"{error} {hint}") from None
+        for url in urls:
+            if hint := advice.other_recipe(url, recipe.source):
+                raise type(error)(f"{error} {hint}") from None
         raise
     return source_plan
 

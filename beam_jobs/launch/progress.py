@@ -55,7 +55,8 @@ class Heartbeats:
             own = sums.setdefault(phase, {"total": part["total"], "first_bad": None, **dict.fromkeys(SUMMED, 0)})
             own["first_bad"] = own["first_bad"] or part.get("first_bad")
             bad[phase] |= collections.Counter(part["bad"])
-        for phase, part in [*parts, *((beat["phase"], beat) for beat in self.unfinished())]:
+        running = [(beat["phase"], beat) for beat in self.unfinished()]
+        for phase, part in parts + running:
             for name in SUMMED:
                 sums[phase][name] += part.get(name, 0)
         return {phase: own | {"bad": bad[phase].total()} for phase, own in sums.items()}

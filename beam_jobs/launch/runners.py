@@ -72,7 +72,7 @@ def _switch(key: str, is_on: bool) -> list[str]:
     opposites = [action for action in actions if action.dest == own.dest and action.const is (not own.const)]
     if not opposites and own.default == own.const:
         raise UsageError(f"Beam cannot turn {key} off. Take it out of the runner config.")
-    return [action.option_strings[0] for action in opposites[:1]]
+    return [opposites[0].option_strings[0]] if opposites else []
 
 
 def _beam_actions() -> list[argparse.Action]:
@@ -180,9 +180,9 @@ def _parsed(flags: list[str]) -> dict[str, Any]:
             given = PipelineOptions(flags).get_all_options(retain_unknown_options=True)
         except SystemExit:
             raise UsageError(f"Beam flags: {complaint.getvalue().rpartition('error: ')[2].strip()}.") from None
-    if "portable" not in str(known["runner"]).lower():  # A job server has options of its own.
-        for name in given.keys() - known.keys():
-            raise unknown("Beam flag", name, known)
+    misspelt = given.keys() - known.keys()
+    if misspelt and "portable" not in str(known["runner"]).lower():  # A job server has options of its own.
+        raise unknown("Beam flag", min(misspelt), known)
     return known
 
 

@@ -61,8 +61,9 @@ def _wait(child: int, from_child: int) -> int:
     with open(from_child, "rb") as pipe:
         folders = (pipe.read() or b"").split(b"\0")[:-1]
     where = ""
-    for folder in folders[-1:]:
-        heartbeats = progress.Heartbeats(channel := Channel(os.fsdecode(folder)))
+    if folders:
+        channel = Channel(os.fsdecode(folders[-1]))
+        heartbeats = progress.Heartbeats(channel)
         heartbeats.look()
         channel.stop()
         where = progress.busy_with(heartbeats.unfinished())

@@ -68,12 +68,13 @@ def run(runner: Runner, watcher: Watcher, construct: Callable[[Any], None], inpu
     def work() -> None:
         for attempts_left in reversed(range(_ATTEMPTS if runner.is_portable else 1)):
             try:
-                return runner.run(construct, input_bytes)
+                runner.run(construct, input_bytes)
+                return
             except BaseException as error:
                 if not attempts_left or isinstance(error, PrebatchError) or channel.failure() or not channel.is_on():
-                    return errors.append(error)
+                    errors.append(error)
+                    return
                 watcher.say("The job lost a worker. Starting it again, with the work that is done.")
-        return None
 
     # In a thread that can be left behind: the local runner waits for every worker, even one that hangs.
     thread = threading.Thread(target=contextvars.copy_context().run, args=[work], name="beam", daemon=True)
@@ -127,7 +128,8 @@ def _raise(channel: Channel, heartbeats: Heartbeats, error: BaseException | None
         raise error
     if reason := channel.failure():
         raise PrebatchError(reason) from error
-    if (orphaned := heartbeats.orphaned()) or has_lost_workers:
+    orphaned = heartbeats.orphaned()
+    if orphaned or has_lost_workers:
         raise PrebatchError(_died(orphaned)) from error
     if error is None:
         raise PrebatchError("The job was stopped by another build into the same folder.")

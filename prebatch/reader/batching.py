@@ -92,13 +92,15 @@ def _chunks(
             real = int(np.count_nonzero(own.numbers >= 0))
             lookahead.reach(count, own.epochs[0])
             gather.scatter(read(held, part.rows), part.places, whole, real, request)
-            if (filled := filled + len(part.places)) == real:
+            filled += len(part.places)
+            if filled == real:
                 yield finished(whole, own, 0, count)
-                whole, filled = Batch(), 0
+                whole = Batch()
+                filled = 0
             continue
         chunk_steps = max(chunk_rows // step_rows, 1)
         if supply.ahead_bytes:
-            small = min(_SMALL_CHUNK_BYTES, supply.ahead_bytes // 64) // row_bytes * request.training
+            small = min(_SMALL_CHUNK_BYTES, supply.ahead_bytes // 64) // row_bytes if request.training else 0
             chunk_steps = min(chunk_steps, max(count // _CHUNKS_IN_STREAMED_WINDOW, small, step_rows) // step_rows)
         start = 0
         while start < count:
@@ -109,7 +111,8 @@ def _chunks(
             if not (is_first and supply.hurry(rows, request.columns)):
                 lookahead.reach(count - start, epochs[0])
             yield finished(read(held, rows) if len(rows) else {}, own, start, stop)
-            start, is_first = stop, False
+            start = stop
+            is_first = False
 
 
 def _row_bytes(index: Index, request: Request) -> int:
@@ -136,7 +139,8 @@ def _first_rows(windows: Iterator[Window], count: int) -> Iterator[Window]:
     """Takes the windows of one stretch, which has this many rows, and no more."""
     for window in windows:
         yield window
-        if (count := count - len(window.rows)) <= 0:
+        count -= len(window.rows)
+        if count <= 0:
             return
 
 
@@ -165,8 +169,8 @@ def _whole_steps(
             cut = count - count % step_rows
             yield joined.part(slice(cut))
             waiting = [joined.part(slice(cut, None))]
-            count = count - cut
-            given = given + 1
+            count -= cut
+            given += 1
     if count:
         yield AlikeSteps.joined(waiting)
 

@@ -43,7 +43,7 @@ class DiskCache:
         self._opened_ns = 0
         try:
             with self._locked() as ledger:
-                self._evictable = self._take_stock(ledger)
+                self._evictable = self._recount(ledger)
                 self._opened_ns = os.fstat(ledger).st_mtime_ns  # Files' times come from a clock that lags ours.
         except OSError as error:
             if error.errno not in _FULL_OR_BROKEN:
@@ -67,7 +67,7 @@ class DiskCache:
         try:
             with self._locked() as ledger:
                 if not _read(ledger):  # The folder was emptied, or the disk had no room for the ledger.
-                    self._take_stock(ledger)
+                    self._recount(ledger)
                 used = _read(ledger) - _remove(path)  # A damaged copy, or another process's of a moment ago.
                 while used + size > self._capacity and self._evictable:
                     info = storage.stat(self._evictable.pop().url)
@@ -91,7 +91,7 @@ class DiskCache:
     def _path(self, url: str, checksum: int) -> str:
         return storage.join(self._folder, f"{self._prefix}-{self._digests[url]}-{checksum:016x}.batch")
 
-    def _take_stock(self, ledger: int) -> list[FileInfo]:
+    def _recount(self, ledger: int) -> list[FileInfo]:
         """Corrects the ledger, comes down to the cap, and lists other datasets' entries, the oldest last."""
         entries = []
         current = set(self._digests.values())

@@ -72,9 +72,15 @@ def has_true_label(reader: SplitReader, manifest: Manifest, split: str) -> np.nd
 
     def test(chunk: Batch) -> np.ndarray:
         is_true = ~chunk[IS_PSEUDO].astype(bool) if has_flags else np.ones(len(chunk[LABEL]), bool)
-        return is_true & ~_lacks_label(chunk[LABEL], are_classes, zeros_lack) if may_lack else is_true
+        if may_lack:
+            is_true &= ~_lacks_label(chunk[LABEL], are_classes, zeros_lack)
+        return is_true
 
-    names = [name for name, is_needed in ((LABEL, may_lack), (IS_PSEUDO, has_flags)) if is_needed]
+    names = []
+    if may_lack:
+        names.append(LABEL)
+    if has_flags:
+        names.append(IS_PSEUDO)
     return reader.for_each_row(names, test, bool)
 
 
@@ -85,4 +91,6 @@ def _lacks_label(labels: np.ndarray, are_classes: bool, zeros_lack: bool) -> np.
         lacks |= labels == NO_LABEL
     if labels.ndim == 1:
         return lacks
-    return (lacks | (labels == 0) if zeros_lack else lacks).all(axis=1)
+    if zeros_lack:
+        lacks |= labels == 0
+    return lacks.all(axis=1)

@@ -34,9 +34,10 @@ def find(reader: SplitReader, keys: Iterable[str], seed: int, where: str) -> np.
         search.read(filled, checked=True)
     if search.missing:
         others = f", nor {len(search.missing) - 1:,} more of these keys" if len(search.missing) > 1 else ""
-        raise KeyError(f"No row of {where} has the key {next(filter(search.missing.__contains__, wanted))!r}{others}.")
+        first = next(key for key in wanted if key in search.missing)
+        raise KeyError(f"No row of {where} has the key {first!r}{others}.")
 
-    rows = np.array([search.found[key] for key in wanted], np.int64)
+    rows = np.array([search.row_by_key[key] for key in wanted], np.int64)
     # Keys were read apart from their stored batches, and only those have checksums.
     for _ in reader.scan(["key"], np.unique(index.locate(rows)).tolist()):
         pass
@@ -47,7 +48,7 @@ class _Search:
     def __init__(self, reader: SplitReader, keys: Iterable[str]) -> None:
         self._reader = reader
         self.missing = set(keys)
-        self.found: dict[str, int] = {}
+        self.row_by_key: dict[str, int] = {}
 
     def read(self, stored_batches: np.ndarray, checked: bool) -> list[tuple[str, str]]:
         """Looks through these until no key is missing. Returns the first and last key of each, if they are few."""
@@ -61,7 +62,7 @@ class _Search:
                 if are_few:
                     edges.append((keys[0], keys[-1]))
                 if here := self.missing.intersection(keys):
-                    self.found |= {key: row for row, key in enumerate(keys, first) if key in here}
+                    self.row_by_key |= {key: row for row, key in enumerate(keys, first) if key in here}
                     self.missing -= here
                     if not self.missing:
                         break
@@ -76,11 +77,11 @@ class _Search:
         # For each key, the places among `stored_batches` that it may be in, and the hashes at both ends of them.
         spans = {key: (0, len(stored_batches), 0.0, 1.0) for key in self.missing}
         for _ in range(_ROUNDS):
-            guesses = {
-                key: min(start + int((position(key) - low) / (high - low) * (stop - start)), stop - 1)
-                for key, (start, stop, low, high) in spans.items()
-                if key in self.missing and start < stop and low < high
-            }
+            guesses = {}
+            for key, (start, stop, low, high) in spans.items():
+                if key in self.missing and start < stop and low < high:
+                    share = (position(key) - low) / (high - low)
+                    guesses[key] = min(start + int(share * (stop - start)), stop - 1)
             places = sorted(set(guesses.values()))
             edges = dict(zip(places, self.read(stored_batches[places], checked=False), strict=False))
             if not (guesses and self.missing):

@@ -144,9 +144,8 @@ class Cells:
             for start in part[::step]:
                 some = slice(start, min(start + step, part.stop))
                 if step == 1:
-                    frames = np.frombuffer(spans.buffers[spans.source[start]], np.uint8, width, spans.begin[start])[
-                        None
-                    ]
+                    buffer = spans.buffers[spans.source[start]]
+                    frames = np.frombuffer(buffer, np.uint8, width, spans.begin[start])[None]
                 else:
                     kernels.copy(spans._replace(source=spans.source[some], begin=spans.begin[some]), frames)
                 blocks.decode(frames[: some.stop - start], column.shape, out[some])

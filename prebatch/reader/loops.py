@@ -66,7 +66,7 @@ class Loop(Generic[T]):
         self._is_resumed = False  # The next pass over `eval` starts at `step`.
         self.tally = tally
         self._cursor: Generator[T] | None = None
-        self._turns: dict[int, threading.RLock] = {}  # By process, since a fork may copy one that is held.
+        self._locks: dict[int, threading.RLock] = {}  # By process, since a fork may copy one that is held.
         # Weak, so that leaving a `for` loop ends its pass at once.
         self._passes = weakref.WeakSet[Generator[T]]()
         self._latest_pass: weakref.ref[Generator[T]] | None = None
@@ -127,8 +127,11 @@ class Loop(Generic[T]):
         return batches
 
     def __next__(self) -> T:
-        with self._turns.get(pid := os.getpid()) or self._turns.setdefault(pid, threading.RLock()):
-            if (cursor := self._cursor or self._training_pass()) is None:
+        pid = os.getpid()
+        lock = self._locks.get(pid) or self._locks.setdefault(pid, threading.RLock())
+        with lock:
+            cursor = self._cursor or self._training_pass()
+            if cursor is None:
                 cursor = self._cursor = self.__iter__()
             try:
                 return next(cursor)
@@ -182,7 +185,8 @@ class Loop(Generic[T]):
 def _following(open_at: Callable[[int], Generator[T]], tally: LoopTally) -> Generator[T]:
     """Endless batches from the loop's step on. It reads anew whenever a state or another pass has moved that step."""
     while True:
-        tally.reading = own = object()
+        own = object()
+        tally.reading = own
         with contextlib.closing(open_at(tally.step)) as batches:
             while tally.reading is own:
                 yield next(batches)
@@ -194,7 +198,8 @@ def _tallied(open_at: Callable[[int], Generator[T]], start: int, tally: LoopTall
     asked = time.perf_counter()
     pid = os.getpid()
     thread = threading.current_thread()
-    tally.passes = own = tally.passes + 1
+    own = tally.passes + 1
+    tally.passes = own
     tally.thread = id(thread)
     tally.has_ended = False
     with contextlib.closing(_following(open_at, tally) if is_training else open_at(start)) as batches:

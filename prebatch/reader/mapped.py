@@ -83,7 +83,8 @@ class MappedFiles:
                 if self.passed[block] != file.stamp and not file.pages:
                     supply.check(index, block, data)
                 self.passed[block] = file.stamp
-        return buffers, [file.pages for file in files] if self._has_pages else None
+        their_pages = [file.pages for file in files] if self._has_pages else None
+        return buffers, their_pages
 
     def get_current(self, blocks: np.ndarray) -> supply.Blocks:
         """Also notices a file that changed since it was mapped."""
@@ -97,7 +98,8 @@ class MappedFiles:
     def advise(self, block: int, advice: int, start: int = 0, size: int | None = None) -> None:
         """Tells the kernel of a block, or of a part of it."""
         file = int(self._index.shard[block])
-        address = (_mapped.get((self._owner, file)) or self._map(file)).address + int(self._index.offset[block]) + start
+        mapping = _mapped.get((self._owner, file)) or self._map(file)
+        address = mapping.address + int(self._index.offset[block]) + start
         size = int(self._index.length[block]) if size is None else size
         step = _ADVICE_BYTES if advice == mmap.MADV_WILLNEED else size
         for at in range(0, size, step or 1):
@@ -156,8 +158,7 @@ class MappedSupply:
         whole: set[int] = set()
         for name in names:
             blocks = index.blocks[name][rows.stored_batches]
-            width = stored_width(index.spec[name])
-            width = None if name in index.ways else width
+            width = None if name in index.ways else stored_width(index.spec[name])
             is_whole = [width is None or not index.page_tables[file] for file in index.shard[blocks].tolist()]
             for block in set(blocks[np.array(is_whole, bool)].tolist()) - whole:
                 self._files.advise(block, mmap.MADV_WILLNEED)

@@ -62,7 +62,7 @@ class Ranges:
         url = index.urls[file]
         size = int(index.file_sizes[file])
         offset = int(index.offset[block])
-        start = offset + start
+        start += offset
         stop = offset + min(stop, int(index.length[block]))
         if stop <= start:
             return memoryview(b"")

@@ -44,7 +44,8 @@ def scan(
     for block_map in block_maps:
         blocks = block_map[stored_batches]
         sizes += index.length[blocks] * (np.diff(blocks, prepend=-1) != 0)
-    tasks = np.split(stored_batches, np.flatnonzero(np.diff((np.cumsum(sizes) - sizes) // _TASK_BYTES)) + 1)
+    task_numbers = (np.cumsum(sizes) - sizes) // _TASK_BYTES
+    tasks = np.split(stored_batches, np.flatnonzero(np.diff(task_numbers)) + 1)
     is_paged = np.array([table is not None for table in index.page_tables], bool)
     if checked:
         requests = min(requests, options.read_ahead_bytes // (2 * max(int(sizes.max()), _TASK_BYTES)))

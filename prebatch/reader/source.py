@@ -249,12 +249,14 @@ class BatchSource(abc.ABC):
             unlabelled, labelled = next(ds.paired(64, unlabelled_multiplier=7))
         """
         labelled_sizes = batch_sizes(batch_size)
-        sizes = labelled_sizes.map(lambda size: unlabelled_size(size, unlabelled_multiplier)), labelled_sizes
+        unlabelled_sizes = labelled_sizes.map(lambda size: unlabelled_size(size, unlabelled_multiplier))
+        sizes = unlabelled_sizes, labelled_sizes
         sides = [side.for_adapter(**vars(self._delivery)) for side in (self, self.labelled())]
         seed = hosts.whole_number("seed", seed)
         settings = {"seed": seed, "unlabelled_multiplier": float(unlabelled_multiplier)}
         run = LoopOrder("paired", tuple(sides), labelled_sizes, settings)
-        self._latest = tally = LoopTally(step=run.checked_start(start_step))
+        tally = LoopTally(step=run.checked_start(start_step))
+        self._latest = tally
         loops = [
             side.train(size, seed=own_seed, **options)
             for side, size, own_seed in zip(sides, sizes, pair_seeds(seed), strict=True)
@@ -303,9 +305,9 @@ class BatchSource(abc.ABC):
 
     def for_adapter(self, **delivery: Any) -> Self:
         """The same rows, for loops that an adapter runs ahead of its caller. See `Delivery` for the options."""
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self), _delivery=Delivery(**delivery))
-        return twin
+        copy = object.__new__(type(self))
+        vars(copy).update(vars(self), _delivery=Delivery(**delivery))
+        return copy
 
     def report(self, tally: LoopTally) -> None:
         """Has `stats()` tell of an adapter's loop."""
@@ -409,6 +411,7 @@ def _length(name: str, column: Column, value: Any) -> int:
     if not column.is_list:
         raise UsageError(f"pad_to is for columns of lists that vary in length, and {name!r} is {column}.")
     most = MAX_PADDED_LENGTH // math.prod(column.shape[1:])
-    if (length := hosts.whole_number(f"The length of {name!r} in pad_to", value, 1)) > most:
+    length = hosts.whole_number(f"The length of {name!r} in pad_to", value, 1)
+    if length > most:
         raise UsageError(f"pad_to gives {name!r} the length {length:,}; the limit is {most:,}.")
     return length

@@ -79,9 +79,9 @@ class SplitReader:
         )
 
     def _with_index(self, index: Index) -> "SplitReader":
-        twin = object.__new__(SplitReader)
-        vars(twin).update(vars(self), index=index, _shelf=None)
-        return twin
+        copy = object.__new__(SplitReader)
+        vars(copy).update(vars(self), index=index, _shelf=None)
+        return copy
 
     def take(self, rows: Sequence[int] | np.ndarray, columns: Iterable[str], form: Form = _PLAIN) -> Batch:
         """Visible rows, checked and decoded, in the order given. One that is out of range raises IndexError."""
@@ -155,14 +155,16 @@ class SplitReader:
         index, shelf = self.index, self._shelf
         if shelf is None or shelf.pid != os.getpid():
             shelf = self._shelf = _Shelf(self)
-        parts: Sequence[tuple[np.ndarray | None, LocatedRows]] = [(None, LocatedRows.of(index, numbers))]
-        if not self.is_local and shelf.is_scattered(parts[0][1], names):
+        located = LocatedRows.of(index, numbers)
+        if not self.is_local and shelf.is_scattered(located, names):
             yield from shelf.one_by_one(numbers, names)
             return
-        if len(parts[0][1].stored_batches) > 1:
+        parts: Sequence[tuple[np.ndarray | None, LocatedRows]] = [(None, located)]
+        if len(located.stored_batches) > 1:
             most_bytes = 1 << 50 if self.is_local else self.options.read_ahead_bytes
             cut = list(pieces(index, index.block_maps(names), numbers, most_bytes))
-            parts = cut if len(cut) > 1 else parts
+            if len(cut) > 1:
+                parts = cut
         for places, rows in parts:
             yield places, Held(index, shelf.get).cells(rows, names)
 
@@ -228,12 +230,14 @@ class _Shelf:
             return self._files.get_current(blocks)
         numbers = blocks.tolist()
         recent = self._recent
-        by_block = {block: data for block in set(numbers) if (data := recent.pop(block, None))}
+        by_block = {}
+        for block in set(numbers):
+            if data := recent.pop(block, None):
+                by_block[block] = data
         wanted = runs(self._index, np.setdiff1d(blocks, list(by_block)))
         fetch = self._fetcher.fetch
-        for fresh in (
-            threads.mapped(fetch, wanted, self._options.connections) if len(wanted) > 1 else map(fetch, wanted)
-        ):
+        fetched = threads.mapped(fetch, wanted, self._options.connections) if len(wanted) > 1 else map(fetch, wanted)
+        for fresh in fetched:
             by_block |= fresh
         recent.update(by_block)
         excess = sum(map(len, list(recent.values()))) - min(_RECENT_BYTES, self._options.read_ahead_bytes)

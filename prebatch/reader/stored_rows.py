@@ -158,7 +158,8 @@ class StoredRows(BatchSource):
         """
         numbers = self._numbers(indices)
         names = self._checked_columns([name for name in self._all_or(columns) if name != "_index"])
-        return {**(self._reader.take(numbers, names) if names else {}), "_index": numbers}
+        batch = self._reader.take(numbers, names) if names else {}
+        return {**batch, "_index": numbers}
 
     def op_settings(self, ops: "Ops | None") -> OpSettings:
         from prebatch.ops import check
@@ -249,7 +250,8 @@ class StoredRows(BatchSource):
             raise UsageError(
                 f"Rows are chosen by a flat list of whole numbers, not by {numbers.dtype} {list(numbers.shape)}."
             )
-        if (outside := numbers[(numbers < 0) | (numbers >= len(self))] if numbers.size else numbers).size:
+        outside = numbers[(numbers < 0) | (numbers >= len(self))] if numbers.size else numbers
+        if outside.size:
             hint = " An `_index` of -1 marks padding; keep the rows of `_mask`." if outside[0] == -1 else ""
             raise IndexError(f"Row {outside[0]} is out of range: {self._rows_named} has {len(self):,} rows.{hint}")
         return numbers.astype(np.int64)

@@ -34,11 +34,12 @@ def runs(index: Index, blocks: np.ndarray, most_bytes: int = _JOINED_BYTES) -> l
     block_runs: list[list[int]] = []
     soonest: list[int] = []
     size = 0
-    for block, place, own, is_next in zip(*(each.tolist() for each in (ranked, order, length, follows)), strict=True):
+    described = zip(ranked.tolist(), order.tolist(), length.tolist(), follows.tolist(), strict=True)
+    for block, place, own, is_next in described:
         if is_next and size + own <= most_bytes:
             block_runs[-1].append(block)
             soonest[-1] = min(soonest[-1], place)
-            size = size + own
+            size += own
         else:
             block_runs.append([block])
             soonest.append(place)
@@ -72,8 +73,11 @@ class Fetcher:
         cache = self._caches[self._index.shard[run[0]]]
         by_block = {}
         if cache:
-            by_block = {block: data for block in run if (data := self._cached(cache, block))}
-        for part in runs(self._index, np.setdiff1d(run, list(by_block))) if by_block else [run]:
+            for block in run:
+                if cached := self._cached(cache, block):
+                    by_block[block] = cached
+        to_download = runs(self._index, np.setdiff1d(run, list(by_block))) if by_block else [run]
+        for part in to_download:
             with self._session.applied():
                 fresh = storage.checked(self._index.url(part[0]), lambda part=part: self._download(part))  # type: ignore[misc]
             by_block |= fresh
@@ -126,7 +130,8 @@ class StreamedSupply:
         keeps_recent: bool = False,
     ) -> None:
         """`keeps_recent` suits a mix, which comes back to a rare source's blocks after windows without them."""
-        self.ahead_bytes = budget = options.read_ahead_bytes
+        budget = options.read_ahead_bytes
+        self.ahead_bytes = budget
         self._index = index
         self._connections = options.connections
         self._session = Session(options.policy, traffic)
@@ -146,15 +151,18 @@ class StreamedSupply:
         self._kept = used
         if total > budget:
             self._kept = used & index.in_group
-            self._kept &= index.length[self._kept].sum() <= budget // 2
+            if index.length[self._kept].sum() > budget // 2:
+                self._kept[:] = False
         self._of_groups = np.flatnonzero(self._kept & index.in_group)
 
     def expect(self, blocks: np.ndarray) -> None:
         held = self._held
         wanted = dict.fromkeys(blocks.tolist())
         left = self._recent_bytes
-        for block in [block for block in reversed(held) if block not in wanted and not self._kept[block]]:
-            if (left := left - int(self._index.length[block])) < 0:
+        unwanted = [block for block in reversed(held) if block not in wanted and not self._kept[block]]
+        for block in unwanted:
+            left -= int(self._index.length[block])
+            if left < 0:
                 del held[block]
         if self._recent_bytes:
             held |= {block: held.pop(block) for block in wanted if block in held}
@@ -162,8 +170,10 @@ class StreamedSupply:
         is_of_group = self._kept[new] & self._index.in_group[new]
         due = [*self._around(new[is_of_group]), *runs(self._index, new[~is_of_group], self._joined_bytes)]
         # Only as many in turn as leaves a task for each connection, among the blocks that are needed before these.
-        for task in _tasks(due, min((len(wanted) - len(new)) // self._connections, self._blocks_in_turn)):
-            held |= dict.fromkeys(itertools.chain(*task), self._workers.submit(self._fetcher.fetch_in_turn, task))
+        in_turn = min((len(wanted) - len(new)) // self._connections, self._blocks_in_turn)
+        for task in _tasks(due, in_turn):
+            fetching = self._workers.submit(self._fetcher.fetch_in_turn, task)
+            held |= dict.fromkeys(itertools.chain(*task), fetching)
 
     def get(self, blocks: np.ndarray) -> supply.Blocks:
         return [self._held[block].result()[block] for block in blocks.tolist()], None

@@ -72,7 +72,8 @@ class KeyedTable:
             is_meant = is_open[entries["route"]]
             places = places[is_meant] + rows.start
             entries = entries[is_meant]
-            if len(twice := places[1:][places[1:] == places[:-1]]):
+            twice = places[1:][places[1:] == places[:-1]]
+            if len(twice):
                 key = self._change.files.keys(row_set, twice[:1])[0]
                 raise InputError(f"Duplicate key {key!r} in the table. Keep one row for each key.")
             yield places, entries
@@ -114,7 +115,8 @@ def attach(change: Change, row_sets: Sequence[RowSet], table: KeyedTable, *, may
             matches.add(row_set.source, entries["line"])
     if not may_share_keys:
         matches.refuse_shared()
-    if not (touched := {row_set.source for row_set in row_sets if given[row_set].any()}):
+    touched = {row_set.source for row_set in row_sets if given[row_set].any()}
+    if not touched:
         raise InputError(
             f"The table {table.name} matches no row: it has the key {table.example_key!r}. "
             f"The dataset's look like {change.files.first_key(row_sets[0])!r}."

@@ -67,8 +67,10 @@ class Change:
         """The input's splits whose rows these splits show; with none named, all."""
         plans = self.state.splits
         sources = []
-        for name in [splits] if isinstance(splits, str) else splits or plans:
-            if not (plan := plans.get(name) or plans.get(name.removesuffix(LABELLED_SUFFIX))):
+        names = [splits] if isinstance(splits, str) else splits
+        for name in names or plans:
+            plan = plans.get(name) or plans.get(name.removesuffix(LABELLED_SUFFIX))
+            if not plan:
                 raise unknown("split", name, plans)
             sources += plan.sources
         return list(dict.fromkeys(sources))

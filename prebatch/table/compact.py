@@ -55,7 +55,8 @@ def rewrite(change: Change, rewrites: Sequence[Rewrite]) -> list[RowSet]:
             continue
         content = json.dumps([list(one.columns), *(segment.to_json() for segment in segments)])
         if content not in names_by_content:
-            names_by_content[content] = name = change.files.name(one.name)
+            name = change.files.name(one.name)
+            names_by_content[content] = name
             wanted[name] = ingest.Copying(segments, list(one.columns), one.stored_batch)
         outcomes.append(names_by_content[content])
     written = ingest.of_segments(change, wanted)
@@ -75,7 +76,7 @@ def _carried(change: Change, one: Rewrite, segment: Segment) -> RowSet:
     result.baked = [name for name in dict.fromkeys(baked) if name in segment.columns]
     arrays = {name: array.dtype for name, array in first.arrays.items()}
     arrays = {name: dtype for name, dtype in arrays.items() if all(_has(some, name, dtype) for some in chosen)}
-    bit_files = sorted({(kind, name) for some in chosen for kind in _BIT_FILES for name in getattr(some.row_set, kind)})
+    bit_files = _bit_files(chosen)
     widths = np.cumsum([0, *(dtype.itemsize for dtype in arrays.values())]).tolist()
     carrier = np.dtype([*pointers.HASHES, ("arrays", "u1", (widths[-1],)), ("bits", "?", (len(bit_files) + 1,))])
 
@@ -99,6 +100,15 @@ def _carried(change: Change, one: Rewrite, segment: Segment) -> RowSet:
     for (kind, name), some_bits in zip(bit_files, bits, strict=False):
         files.set_bits(getattr(result, kind), name, some_bits)
     return result
+
+
+def _bit_files(chosen: Sequence[Chosen]) -> list[tuple[str, str]]:
+    """The kind and the name of each that any of these row sets has."""
+    files: set[tuple[str, str]] = set()
+    for some in chosen:
+        for kind in _BIT_FILES:
+            files.update((kind, name) for name in getattr(some.row_set, kind))
+    return sorted(files)
 
 
 def _has(chosen: Chosen, name: str, dtype: np.dtype) -> bool:

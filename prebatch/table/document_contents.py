@@ -67,7 +67,7 @@ def segments_with(change: Change, wanted: Mapping[RowSet, np.ndarray], columns: 
     stored = StoredSegments.of(files, segments)
     ranges = [stored.ranges({number: wanted[row_set]}) for number, row_set in enumerate(row_sets)]
     planned = [
-        _Planned(one.source, own, _hash_ranges(change, one, own)) for one, own in zip(row_sets, ranges, strict=True)
+        _RowSetPlan(one.source, own, _hash_ranges(change, one, own)) for one, own in zip(row_sets, ranges, strict=True)
     ]
     packed = {row_set: rows for row_set, rows in wanted.items() if fragments.TOKENS not in row_set.columns}
     steps, tasks = unpacking.steps(change, [row_set.source for row_set in packed], Sieve.of(files, packed))
@@ -89,7 +89,7 @@ def _hash_ranges(change: Change, row_set: RowSet, ranges: list[RowRange]) -> lis
     return list(itertools.pairwise([0, *lows, pointers.HASH_END]))
 
 
-class _Planned(NamedTuple):
+class _RowSetPlan(NamedTuple):
     """For one row set."""
 
     source: str
@@ -108,7 +108,7 @@ class _Gather:
     """From staged fragments to a description of each shard of the groups."""
 
     stored: StoredSegments
-    planned: list[_Planned]
+    planned: list[_RowSetPlan]
     spec: Spec
     dtype: np.dtype
     staging: Staging
@@ -149,9 +149,8 @@ class _Gather:
         elif len(places):
             keys = reader.take_arrow(places, ["key"])["key"]
             done = 0
-            for whole in task.fragments.documents(
-                self.staging, self.dtype, pointers.hashed(keys, self.seed, HASH_PAIR)
-            ):
+            hashes = pointers.hashed(keys, self.seed, HASH_PAIR)
+            for whole in task.fragments.documents(self.staging, self.dtype, hashes):
                 if not pc.all(pc.equal(whole["key"], keys[done : done + len(whole)])).as_py():
                     break
                 yield places[done : done + len(whole)], whole
@@ -173,7 +172,8 @@ class _Gather:
             stops = edges[1:]
             if fragments.LOSS_MASK not in documents.schema.names:  # Then the BOS and the EOS were added to the text.
                 described = self.stored.manifest.attributes["documents"]
-                starts = starts + (described["bos_id"] is not None)
+                if described["bos_id"] is not None:
+                    starts = starts + 1
                 stops = stops - 1
             texts = [decode(tokens[start:stop].tolist()) for start, stop in zip(starts, stops, strict=True)]
             arrays["text"] = pa.array(texts, pa.string())

@@ -107,7 +107,8 @@ class Files(Draft):
         step = CHUNK_ROWS * dtype.itemsize
         for start in range(0, expected.size, step):
             size = min(step, expected.size - start)
-            digest.update(data := storage.read(url, start, size))
+            data = storage.read(url, start, size)
+            digest.update(data)
             if len(data) < size or (start + size == expected.size and digest.hexdigest() != expected.checksum):
                 raise CorruptDataError(f"{url} is damaged: its checksum differs from the manifest's.")
             yield np.frombuffer(bytearray(data), dtype)

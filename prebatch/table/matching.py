@@ -52,7 +52,8 @@ class Lookup:
         for number in np.unique(buckets[buckets >= 0]).tolist():
             entries = self._bucket(number)
             within = np.flatnonzero(buckets == number)
-            is_known[within[pointers.find(entries[~pointers.repeats(entries)], rows[within])[1]]] = True
+            _, ours = pointers.find(entries[~pointers.repeats(entries)], rows[within])
+            is_known[within[ours]] = True
         return is_known
 
     def in_order(self) -> Iterator[np.ndarray]:
@@ -77,7 +78,8 @@ class Matches:
             self._sources.append(source)
         number = self._sources.index(source) + 1
         owners = self._owners[lines]
-        if len(others := owners[(owners != 0) & (owners != number)]):
+        others = owners[(owners != 0) & (owners != number)]
+        if len(others):
             self._shared = self._sources[others[0] - 1], source
         self._owners[lines] = number
 

@@ -16,8 +16,10 @@ _MOST_STEP_ROWS = 1 << 17
 
 def can_keep(present: Column | None, wanted: Column) -> bool:
     """Whether present values are still exact in the wanted type."""
-    if present is None or present == wanted:
-        return present is not None
+    if present is None:
+        return False
+    if present == wanted:
+        return True
     are_alike = present.is_numeric and wanted.is_numeric and present.shape == wanted.shape and not present.codec
     return are_alike and bool(np.can_cast(present.dtype, wanted.dtype))
 
@@ -54,10 +56,9 @@ def merged(
     done = rows.start
     for places, values in fresh:
         if len(places):
-            yield from between(
-                done, int(places[-1]) + 1, places, pa.record_batch(values.select(list(spec)).columns, schema)
-            )
-            done = int(places[-1]) + 1
+            stop = int(places[-1]) + 1
+            yield from between(done, stop, places, pa.record_batch(values.select(list(spec)).columns, schema))
+            done = stop
     yield from between(done, rows.stop, np.zeros(0, np.int64), None)
 
 

@@ -104,9 +104,8 @@ def keep_tokens_read(change: Change) -> None:
     """Goes on counting the tokens that the last version had read, though some of their records are gone."""
     gone = change.state.notes.setdefault(_TOKENS_GONE, {})
     for name in change.state.splits:
-        gone[name] = (
-            gone.get(name, 0) + change.before.splits[name].packing["tokens"]["read"] - tokens_read(change, name)
-        )
+        read_before = change.before.splits[name].packing["tokens"]["read"]
+        gone[name] = gone.get(name, 0) + read_before - tokens_read(change, name)
 
 
 def accounts(
@@ -160,7 +159,7 @@ def compact(change: Change, drop_hidden: bool) -> None:
         name = files.name(f"{source}.hidden" if is_aside else source)
         first = packs[0]
         compacted[name] = RowSet(source, Purpose.PACKED, first.segment, notes=first.notes)
-        if packs[1:] or first.hidden or first.segment.groups:
+        if len(packs) > 1 or first.hidden or first.segment.groups:
             live = [files.showing(pack.segment, is_live(files, pack)) for pack in packs]
             copies[name] = ingest.Copying(live, list(first.own_columns), stored_batch(change))
     for name, segment in ingest.of_segments(change, copies).items():

@@ -72,7 +72,8 @@ class Target:
         return cls(url, [], seed, names, dict(codecs or {}), stored_batch, online, declared).for_splits(splits)
 
     def for_splits(self, splits: Iterable[str]) -> "Target":
-        for name in (names := list(splits)):
+        names = list(splits)
+        for name in names:
             check_split_name(name)
         if not names:
             raise UsageError("There is no split to write.")
@@ -106,8 +107,10 @@ class Target:
         state = State([], {})
         for name in self.splits:
             split, files[self.write.path(f"{name}.index")] = self.write.split(written, name, [name])
-            splits[name] = split = dataclasses.replace(split, training=name == "train")
-            state.splits[name] = plan = SplitPlan([name], split.training, split.stored_batch)
+            split = dataclasses.replace(split, training=name == "train")
+            plan = SplitPlan([name], split.training, split.stored_batch)
+            splits[name] = split
+            state.splits[name] = plan
             state.row_sets.append(RowSet(name, plan.purpose, split.all_segments()[0], name in numbered))
         keys = {key: getattr(self, key) for key in ("seed", "codecs", "stored_batch", "online")}
         if self.roles:

@@ -44,8 +44,9 @@ def counted(change: Change, name: str, plan: SplitPlan, views: Sequence[ShownRow
     for view in views:
         filtered.update(view.hidden)
         _refuse_lacking(change, view)
-    filtered = +filtered
-    if not (examples := sum(int(np.count_nonzero(view.visible)) for view in views)):
+    filtered = +filtered  # Leaves out the reasons with no record.
+    examples = sum(int(np.count_nonzero(view.visible)) for view in views)
+    if not examples:
         why = ", ".join(f"{count:,} {reason}" for reason, count in sorted(filtered.items()))
         raise InputError(f"The split {name} would be empty ({why}), so nothing was changed.")
     return examples, dict(sorted(filtered.items()))

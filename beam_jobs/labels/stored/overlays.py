@@ -22,9 +22,7 @@ from prebatch.writer.pointers import NO_LABEL
 COLUMNS = "label", *deciding.PSEUDO_COLUMNS
 
 # In a row set's notes.
-_INPUTS = (
-    "labels from"  # All that its label columns follow from. Thresholds do not count, so a new one writes no label.
-)
+_INPUTS = "labels from"  # All that its label columns follow from. Not thresholds, so a new one writes no label.
 _OWN_TYPE = "label type"  # Where the shards have labels of another type than the rows came with.
 
 
@@ -94,23 +92,23 @@ def _columns(row_set: RowSet, rules: LabelRules, needed: tuple[int, int]) -> Spe
     if not limits.min <= needed[0] <= needed[1] <= limits.max:
         label = Column("int32" if np.can_cast(label.dtype, np.int32) else "int64")
     spec = deciding.columns(rules.pseudo) | {"label": label}
-    is_own = (
-        row_set.purpose != Purpose.TRAINING and not row_set.baked and spec == {"label": row_set.own_columns["label"]}
-    )
-    return {} if is_own else spec
+    keeps_labels = row_set.purpose != Purpose.TRAINING and not row_set.baked
+    if keeps_labels and spec == {"label": row_set.own_columns["label"]}:
+        return {}
+    return spec
 
 
 def _range_needed(change: Change, rules: LabelRules) -> tuple[int, int]:
     """Of the labels that the rules bring."""
     if not rules.pseudo:
-        return NO_LABEL if rules.labelled else 0, 0
+        lowest = NO_LABEL if rules.labelled else 0
+        return lowest, 0
     name = stored_rows.predictions_name(rules.teacher)
     highest = 0
     for row_set in stored_rows.training(change):
         if name in row_set.arrays and TRUTH in row_set.arrays and own_label(row_set).row_bytes < 4:
-            highest = max(
-                highest, *(int(chunk["prediction"].max()) for _, chunk in change.files.chunks(row_set.arrays[name]))
-            )
+            for _, chunk in change.files.chunks(row_set.arrays[name]):
+                highest = max(highest, int(chunk["prediction"].max()))
     return 0, highest
 
 

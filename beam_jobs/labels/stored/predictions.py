@@ -72,9 +72,8 @@ def join_table(change: Change, rules: LabelRules, row_sets: Sequence[RowSet], ur
         for rows in stored_rows.of(change, row_set, rules):
             known = rows.copy()
             joining.take_predictions(rows, *lookup.find(rows), keys_of)
-            differs = (rows["prediction"] != known["prediction"]) | (
-                abs(np.nan_to_num(rows["confidence"], nan=1) - np.nan_to_num(known["confidence"], nan=1)) > 0
-            )
+            shift = np.nan_to_num(rows["confidence"], nan=1) - np.nan_to_num(known["confidence"], nan=1)
+            differs = (rows["prediction"] != known["prediction"]) | (abs(shift) > 0)
             differs &= (known["prediction"] != NO_LABEL) & ~is_removed[rows["place"]]
             if must_agree and differs.any():
                 raise UsageError(

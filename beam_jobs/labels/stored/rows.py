@@ -57,7 +57,7 @@ def of(change: Change, row_set: RowSet, rules: LabelRules) -> Iterator[np.ndarra
 
 def read_truth(change: Change, row_set: RowSet) -> None:
     """Makes the side array from the label column. Where that has predictions, the true label is unknown."""
-    names = [name for name in ("label", "is_pseudo") if name == "label" or name in row_set.baked]
+    names = ["label", "is_pseudo"] if "is_pseudo" in row_set.baked else ["label"]
 
     def chunks() -> Iterator[np.ndarray]:
         for _, batch in change.files.reader(row_set.segment).scan_numpy(names):

@@ -124,7 +124,8 @@ def updated(rules: LabelRules, overrides: Mapping[str, Any]) -> LabelRules:
         raise UsageError("pseudo_labels holds keys, as in --set pseudo_labels.table=FILE.")
     if new.get("label_key") and new["label_key"] != old.get("label_key"):
         raise UsageError("pseudo_labels.label_key reads the raw records, so only `prebatch build` can set it.")
-    if is_named := any(new.get(key) for key in _ORIGINS):
+    is_named = any(new.get(key) for key in _ORIGINS)
+    if is_named:
         # How a model is run carries over only to another of its kind.
         kinds = {is_function(one["teacher"]) if one.get("teacher") else None for one in (old, new)}
         is_same_kind = kinds in ({True}, {False})
@@ -142,8 +143,10 @@ def updated(rules: LabelRules, overrides: Mapping[str, Any]) -> LabelRules:
         raise UsageError(f"pseudo_labels.{stray[0]} needs pseudo_labels.teacher.")
     if not any(key in merged for key in _ORIGINS):
         raise UsageError("To use no predictions, give --set pseudo_labels=null.")
-    rest = _dumped({key: merged[key] for key in merged if key not in (*_ORIGINS, *_OF_MODELS)} | {"label_key": "-"})
-    return dataclasses.replace(rules, pseudo_labels=rest | {key: merged.get(key) for key in (*_ORIGINS, *_OF_MODELS)})
+    # These name files that may be gone, so a stand-in takes their place while the other keys are checked.
+    unchecked = {key: merged.get(key) for key in (*_ORIGINS, *_OF_MODELS)}
+    others = {key: value for key, value in merged.items() if key not in unchecked}
+    return dataclasses.replace(rules, pseudo_labels=_dumped(others | {"label_key": "-"}) | unchecked)
 
 
 def name_of(settings: Mapping[str, Any], depends: list[str]) -> str:

@@ -38,10 +38,13 @@ class _StoredFeed:
     @classmethod
     def of(cls, change: Change, rules: LabelRules, row_sets: Sequence[RowSet], unseen: Sequence[str]) -> "_StoredFeed":
         reads = rules.reads.get(rules.teacher)
-        offered = [
-            [name for name in row_set.own_columns if name == "key" or (name in reads if reads else name not in unseen)]
-            for row_set in row_sets
-        ]
+
+        def is_offered(name: str) -> bool:
+            if name == "key":
+                return True
+            return name in reads if reads else name not in unseen
+
+        offered = [list(filter(is_offered, row_set.own_columns)) for row_set in row_sets]
         plans = change.state.splits.values()
         squeezed = [any(plan.whole_image and row_set.source in plan.sources for plan in plans) for row_set in row_sets]
         return cls(StoredSegments.of(change.files, [row_set.segment for row_set in row_sets]), offered, squeezed)
@@ -116,9 +119,8 @@ def refuse_another(change: Change, rules: LabelRules, unseen: Sequence[str]) -> 
         return
     settings = rules.pseudo_labels or {}
     is_known_by_code = not (rules.is_migrated and is_function(settings["teacher"]))
-    if (is_known_by_code and label_rules.name_of(settings, rules.depends) != rules.teacher) or has_other_weights(
-        change, rules, unseen
-    ):
+    has_other_code = is_known_by_code and label_rules.name_of(settings, rules.depends) != rules.teacher
+    if has_other_code or has_other_weights(change, rules, unseen):
         raise UsageError(
             f"The teacher {settings['teacher']} has changed since it labelled the dataset, so nothing was changed. "
             "Run `prebatch label` with --force first, so that all rows have the same teacher."

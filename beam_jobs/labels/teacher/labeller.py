@@ -30,9 +30,8 @@ class Labeller:
         if len(shape) != 4 or not (self._channels_first or shape[3] in (3, None)):
             raise UsageError(f"The teacher must take RGB images, [batch, height, width, 3], but takes {list(shape)}.")
         self._size, size_from = _input_size(self._model, shape[2:] if self._channels_first else shape[1:3], settings)
-        self._resize_small = settings.resize_small or int(
-            max(self._size) / min(self._model.crop_fraction or _CROP_FRACTION, 1)
-        )
+        crop_fraction = min(self._model.crop_fraction or _CROP_FRACTION, 1)
+        self._resize_small = settings.resize_small or int(max(self._size) / crop_fraction)
         if self._resize_small < max(self._size):
             raise UsageError(f"pseudo_labels.resize_small must be at least the teacher's input size, {self._size}.")
         crops, turns = views.CROPS_AND_TURNS[settings.views]
@@ -114,7 +113,9 @@ def _input_size(model: Model, required: tuple[Any, ...], settings: PseudoLabels)
         return (required[0], required[1]), "model"
     if asked:
         return (asked, asked), "recipe"
-    return ((model.size[0], model.size[1]), "model") if model.size else (_SIZE, "default")
+    if model.size:
+        return (model.size[0], model.size[1]), "model"
+    return _SIZE, "default"
 
 
 def _levels(model: Model, settings: PseudoLabels) -> tuple[Levels, str]:
@@ -128,7 +129,9 @@ def _levels(model: Model, settings: PseudoLabels) -> tuple[Levels, str]:
         return model.levels, "model"
     low, high = settings.value_range or _VALUE_RANGE
     mean, std = np.array(settings.mean or 0.0), np.array(settings.std or 1.0)
-    return ((high - low) / 255 / std, (low - mean) / std), "recipe" if settings.value_range else "default"
+    levels = (high - low) / 255 / std, (low - mean) / std
+    origin = "recipe" if settings.value_range else "default"
+    return levels, origin
 
 
 def _check_classes(outputs: int, settings: PseudoLabels, classes: Sequence[str] | None) -> None:

@@ -65,7 +65,8 @@ class Remembering:
 
 def _digest(key: str, looked: Any) -> bytes:
     digest = xxhash.xxh3_128(key.encode())
-    for name, value in looked.items() if isinstance(looked, Mapping) else [("", looked)]:
+    by_name = looked if isinstance(looked, Mapping) else {"": looked}
+    for name, value in by_name.items():
         if isinstance(value, str | bytes):
             kind = ""
             data = value.encode() if isinstance(value, str) else value

@@ -110,7 +110,9 @@ def _scores(outputs: Any, settings: PseudoLabels) -> Any:
 def _pick(key: str, offered: Mapping[str, Any], named: str | None, usual: tuple[str, ...]) -> Any:
     if named is not None and named not in offered:
         raise unknown(f"teacher {key}", named, offered)
-    names = [named] if named else list(offered) if len(offered) == 1 else [name for name in usual if name in offered]
+    if named:
+        return offered[named]
+    names = list(offered) if len(offered) == 1 else [name for name in usual if name in offered]
     if not names:
         advice = f"Set pseudo_labels.{key} to one of: {', '.join(sorted(offered))}"
         raise UsageError(

@@ -69,7 +69,8 @@ class Predict:
 
     def tasks(self, planned: list[Any]) -> list[Any]:
         done = {file.url for file in storage.walk(self.folder)}
-        return [task for url, task in {self.url(task): task for task in planned}.items() if url not in done]
+        by_url = {self.url(task): task for task in planned}  # Tasks with one file have the same work.
+        return [task for url, task in by_url.items() if url not in done]
 
     def run(self, task: Any, report: Report) -> None:
         model = self.model.loaded()
@@ -85,7 +86,8 @@ class Predict:
             pq.write_table(table.replace_schema_metadata({_METADATA_KEY: json.dumps(model.teacher.description)}), file)
 
     def finish(self, planned: list[Any], results: Iterable[None]) -> list[Any]:
-        list(results)
+        for _ in results:  # An executor may run the tasks only as their results are asked for.
+            pass
         functions.unload()
         return planned
 

@@ -89,7 +89,8 @@ class Teacher:
         if count := self._settings.top_k:
             if count > shares.shape[1]:
                 raise UsageError(f"pseudo_labels.top_k is {count}, but there are only {shares.shape[1]} classes.")
-            predictions[deciding.TOP_LABELS] = best = np.argsort(-shares, axis=1, kind="stable")[:, :count]
+            best = np.argsort(-shares, axis=1, kind="stable")[:, :count]
+            predictions[deciding.TOP_LABELS] = best
             predictions[deciding.TOP_SCORES] = np.take_along_axis(shares, best, axis=1).clip(0, 1)
         return predictions
 

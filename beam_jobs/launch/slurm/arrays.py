@@ -80,7 +80,8 @@ class JobArrays:
         self._waiting = list(places)
         while self._waiting or self._jobs:
             self._submit()
-            due = time.monotonic() + min(max((time.monotonic() - self._started) / 10, _LEAST_SECONDS), _MOST_SECONDS)
+            now = time.monotonic()
+            due = now + min(max((now - self._started) / 10, _LEAST_SECONDS), _MOST_SECONDS)
             while (left := due - time.monotonic()) > 0:
                 time.sleep(min(self._watcher.pause, left))
                 self._look()

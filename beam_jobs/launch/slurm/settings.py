@@ -47,7 +47,7 @@ class SlurmSettings(Settings):
     def for_submitit(self, runs_model: bool) -> dict[str, Any]:
         uses_gpus = self.uses_gpus(runs_model)
         return {
-            "partition": (uses_gpus and self.gpu_partition) or self.partition,
+            "partition": self.gpu_partition if uses_gpus and self.gpu_partition else self.partition,
             "account": self.account,
             "time": self.time,
             "cpus_per_task": self.cpus,
@@ -66,17 +66,20 @@ def read(text: str, where: str, flags: Sequence[str]) -> SlurmSettings | None:
     if isinstance(values.get("time"), int):  # YAML takes 2:00:00 for a number in base 60.
         values["time"] = yaml.load(text, yaml.BaseLoader)["time"]
     values = {key: value for key, value in (values | _overrides(flags)).items() if value is not None}
-    for key in values.keys() - SlurmSettings.model_fields.keys():
-        raise unknown("Slurm setting", str(key), SlurmSettings.model_fields)
+    for key in values:
+        if key not in SlurmSettings.model_fields:
+            raise unknown("Slurm setting", str(key), SlurmSettings.model_fields)
     try:
         settings = SlurmSettings(**values)
     except pydantic.ValidationError as error:
-        setting, value = error.errors()[0]["loc"][0], error.errors()[0]["input"]
+        first = error.errors()[0]
+        setting = first["loc"][0]
+        value = first["input"]
         raise UsageError(
             f"The Slurm setting `{setting}` cannot be {value!r}. runner_configs/slurm.yaml shows what each one takes."
         ) from None
-    for name in _OWN_OPTIONS & {name.replace("_", "-") for name in settings.sbatch}:
-        raise UsageError(f"prebatch needs sbatch's option {name} for itself. Take it out of `sbatch` in {where}.")
+    if taken := _OWN_OPTIONS & {name.replace("_", "-") for name in settings.sbatch}:
+        raise UsageError(f"prebatch needs sbatch's option {min(taken)} for itself. Take it out of `sbatch` in {where}.")
     return settings
 
 

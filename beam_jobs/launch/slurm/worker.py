@@ -38,7 +38,9 @@ class PhaseFiles(NamedTuple):
         places = []
         with storage.writing(self._path("tasks")) as file:
             for number, task in enumerate(tasks):
-                places.append(TaskPlace(number, file.tell(), file.write(pickle.dumps(task))))
+                offset = file.tell()
+                length = file.write(pickle.dumps(task))
+                places.append(TaskPlace(number, offset, length))
         return places
 
     def phase(self) -> Phase:
