@@ -140,7 +140,8 @@ def _names(url: str) -> list[str]:
     parts: list[Sequence[object]] = []
     formats = []
     end = 0
-    start = match.start() if (match := _braces(url)) else len(url)
+    braces = _braces(url)
+    start = braces.start() if braces else len(url)
     for match in _BRACES.finditer(url, start):
         if match["choices"]:
             options: Sequence[object] = match["choices"].split(",")

@@ -85,7 +85,7 @@ class WriteToPrebatch(beam.PTransform):
         pieces = [
             one
             | f"Window {name}" >> beam.WindowInto(GlobalWindows())
-            | f"Stage {name}" >> beam.ParDo(_Stage(target, name))
+            | f"Stage {name}" >> beam.ParDo(_StageExamples(target, name))
             for name, one in by_split.items()
         ]
         staged = (pieces | beam.Flatten() if pieces[1:] else pieces[0]) | "Count" >> collected()
@@ -110,7 +110,7 @@ def _beside_earlier(pipeline: beam.Pipeline, target: Target) -> Target:
     return _earlier[pipeline][-1]
 
 
-class _Stage(beam.DoFn):
+class _StageExamples(beam.DoFn):
     """Rows go to files, and Beam gets only their descriptions. A failed bundle's files are thus never looked at."""
 
     def __init__(self, target: Target, split: str) -> None:

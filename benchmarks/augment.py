@@ -1,7 +1,6 @@
 """CPU to read and augment a row: photos against a bare OpenCV crop and resize, and text against its plain read."""
 
 import argparse
-import collections
 import dataclasses
 import functools
 import itertools
@@ -17,7 +16,7 @@ import pyarrow.csv
 
 import prebatch
 from benchmarks import photos, text
-from benchmarks.measure import cpu_seconds
+from benchmarks.measure import cpu_seconds, drain
 from prebatch import ops
 from prebatch.ops.boxes import BoxLimits, random_box
 from prebatch.ops.draws import Draws
@@ -37,7 +36,7 @@ def medians(streams: list[Iterator[Any]], steps: int, rows: int) -> list[float]:
     """µs a row for each stream of batches. They take turns, after one round that warms them."""
 
     def advance(stream: Iterator[Any]) -> None:
-        collections.deque(itertools.islice(stream, steps), 0)
+        drain(stream, steps)
         time.sleep(SETTLE_SECONDS)
 
     seconds = [[cpu_seconds(functools.partial(advance, one)) for one in streams] for _ in range(ROUNDS + 1)]
@@ -80,8 +79,8 @@ def photo_rows(files: list[bytes], count: int, folder: pathlib.Path) -> list[Row
     ]
     streams = [map(online(ds, f"{MOVES}|{last}"), ds.train(BATCH)) for _, last, _ in cases]
     bare, read, *costs = medians([opencv_batches(images), iter(ds.train(BATCH)), *streams], count // BATCH, BATCH)
-    found = [(name, cost, bare, f"at most {most} x OpenCV") for (name, _, most), cost in zip(cases, costs, strict=True)]
-    return [*found, ("The read alone", read, bare, "")]
+    rows = [(name, cost, bare, f"at most {most} x OpenCV") for (name, _, most), cost in zip(cases, costs, strict=True)]
+    return [*rows, ("The read alone", read, bare, "")]
 
 
 def text_rows(count: int, folder: pathlib.Path) -> list[Row]:

@@ -1,7 +1,6 @@
 """Stored bytes, quality and reading CPU for each codec."""
 
 import argparse
-import collections
 import functools
 import itertools
 import pathlib
@@ -18,7 +17,7 @@ import simplejpeg
 
 import prebatch
 from benchmarks import photos as files
-from benchmarks.measure import PREBATCH, cpu_seconds
+from benchmarks.measure import PREBATCH, cpu_seconds, drain
 from transforms.images import decode_rgb
 
 BATCH = 128
@@ -32,7 +31,7 @@ def reader(ds: prebatch.Dataset) -> Callable[[], object]:
     batches = iter(ds.train(BATCH, columns=["image"]))
 
     def read_epoch() -> None:
-        collections.deque(itertools.islice(batches, len(ds) // BATCH), 0)
+        drain(batches, len(ds) // BATCH)
         time.sleep(SETTLE_SECONDS)
 
     return read_epoch

@@ -61,8 +61,11 @@ def _long_rows(path: pathlib.Path, scale: float) -> None:
                 writer.write_table(pa.table({"body": [text]}))
         return
     with path.open("w") as file:
-        file.write("body\n" * (path.suffix == ".csv"))
-        file.writelines((text if path.suffix == ".csv" else json.dumps({"body": text})) + "\n" for text in texts)
+        if path.suffix == ".csv":
+            file.write("body\n")
+            file.writelines(text + "\n" for text in texts)
+        else:
+            file.writelines(json.dumps({"body": text}) + "\n" for text in texts)
 
 
 def _one_page(path: pathlib.Path, scale: float) -> None:
@@ -91,7 +94,8 @@ def main() -> None:
         title, write, formats = _CASES[case]
         for format in filter(options.formats.__contains__, formats):
             with tempfile.TemporaryDirectory() as folder:
-                write(path := pathlib.Path(folder) / f"table.{format}", options.scale)
+                path = pathlib.Path(folder) / f"table.{format}"
+                write(path, options.scale)
                 started = time.process_time()
                 (unit,) = TableSource().plan(str(path)).units
                 shares = cutting.stretch_count(TableSource(), unit, unit.size)

@@ -40,7 +40,8 @@ def main() -> None:
     keys = [f"photos/{number}.jpg" for number in numbers]
     print("| Measure | Figure | Target |\n|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
-        write(folder := f"{scratch}/rows", rows)
+        folder = f"{scratch}/rows"
+        write(folder, rows)
         ds = prebatch.open(folder)
         if ds.take(ds.find(keys))["number"].tolist() != numbers:
             sys.exit("find gave other rows than those of the keys.")

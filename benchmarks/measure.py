@@ -1,12 +1,13 @@
 """Measuring tools that the benchmarks share."""
 
 import dataclasses
+import itertools
 import os
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import psutil
 
@@ -19,6 +20,12 @@ class Usage:
     cpu: float
     peak_bytes: int
     output: str
+
+
+def drain(batches: Iterable[object], steps: int) -> None:
+    """Takes that many batches, and holds none of them."""
+    for batch in itertools.islice(batches, steps):
+        del batch
 
 
 def cpu_seconds(work: Callable[[], object]) -> float:

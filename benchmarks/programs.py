@@ -39,7 +39,8 @@ PROGRAMS = {
 
 def measure(run: Run, name: str, flags: list[str]) -> dict[str, str]:
     command = ["-m", f"benchmarks.{name}", *flags]
-    run.say(shown := shlex.join(["python", *command]))
+    shown = shlex.join(["python", *command])
+    run.say(shown)
     if PROGRAMS[name].takes_photos:
         command += ["--photos", str(run.photos)]
     python = run.peers_python if PROGRAMS[name].needs_peers else pathlib.Path(sys.executable)

@@ -3,19 +3,18 @@
 import argparse
 import collections
 import dataclasses
-import itertools
 import pathlib
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 import numpy as np
 import pyarrow as pa
 
 import prebatch
 from benchmarks import rows as kinds
-from benchmarks.measure import cpu_seconds
+from benchmarks.measure import cpu_seconds, drain
 from prebatch.format import manifest as manifests
 from prebatch.format.columns import Column, arrow_schema
 from prebatch.table.files import Files
@@ -40,10 +39,6 @@ class MemoryCopy:
         for start in range(0, len(self._rows), BATCH):
             rows = self._rows[start : start + BATCH]
             self._buffer[: len(rows)] = rows
-
-
-def drain(batches: Iterable[object], steps: int) -> None:
-    collections.deque(itertools.islice(batches, steps), maxlen=0)
 
 
 def first_batch_seconds(dataset: pathlib.Path, step: int, batch: int = BATCH) -> float:

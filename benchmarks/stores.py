@@ -57,7 +57,12 @@ class Store:
 @contextlib.contextmanager
 def serve(kind: str, scratch: str | os.PathLike[str]) -> Iterator[Store]:
     folder = pathlib.Path(scratch, f"served-{uuid.uuid4().hex[:8]}")
-    upstream = _gcs_server() if kind == "gs" else _s3_server() if kind == "s3" else file_server(folder)
+    if kind == "gs":
+        upstream = _gcs_server()
+    elif kind == "s3":
+        upstream = _s3_server()
+    else:
+        upstream = file_server(folder)
     with contextlib.ExitStack() as stack, running(upstream) as address:
         proxy = Proxy(address)
         with running(proxy) as endpoint:

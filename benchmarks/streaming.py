@@ -13,8 +13,8 @@ import numpy as np
 
 import prebatch
 from benchmarks import rows, servers
-from benchmarks.measure import cpu_seconds
-from benchmarks.reader import BATCH, PHOTO_BYTES, drain
+from benchmarks.measure import cpu_seconds, drain
+from benchmarks.reader import BATCH, PHOTO_BYTES
 from prebatch.format import manifest as manifests
 from prebatch.reader.splits import SplitReader
 
@@ -41,7 +41,8 @@ def measure(url: str, epochs: int) -> tuple[float, float, float]:
     ds = prebatch.open(url)
     steps = len(ds) // BATCH
     with ds.train(BATCH) as loop:
-        drain(batches := iter(loop), steps)
+        batches = iter(loop)
+        drain(batches, steps)
         started = time.perf_counter()
         before = loop.stats()["bytes_fetched"]
         cpu = cpu_seconds(lambda: drain(batches, epochs * steps))

@@ -97,7 +97,8 @@ def _by_name(head: Sequence[str], results: Results, row: Callable[[dict[str, Any
 
 
 def _median(result: dict[str, Any], name: str) -> list[float]:
-    return [statistics.median(values)] if (values := figures(result, name)) else []
+    values = figures(result, name)
+    return [statistics.median(values)] if values else []
 
 
 def _printed(result: dict[str, str]) -> list[str]:
@@ -138,17 +139,12 @@ def _cold(readers: Results) -> str:
 
 
 def _tried(readers: Results) -> str:
-    rows = (
-        [
-            name,
-            ", ".join(f"{key}={value}" for key, value in tried["setting"].items()) or "its defaults",
-            [tried["cpu_us"]],
-            [tried["per_second"]],
-            "yes" * (tried["setting"] == reader["setting"]),
-        ]
-        for name, reader in readers.items()
-        for tried in reader.get("settings", [])
-    )
+    rows = []
+    for name, reader in readers.items():
+        for tried in reader.get("settings", []):
+            setting = ", ".join(f"{key}={value}" for key, value in tried["setting"].items()) or "its defaults"
+            measured = "yes" if tried["setting"] == reader["setting"] else ""
+            rows.append([name, setting, [tried["cpu_us"]], [tried["per_second"]], measured])
     return _table(["Tried once, warm", "Setting", "CPU µs an example", "Examples a second", "Measured above"], rows)
 
 

@@ -1,8 +1,6 @@
 """Builds generated comments at two sizes, then compares reading their byte ids with computing them in tf.data."""
 
 import argparse
-import collections
-import itertools
 import os
 import pathlib
 import shutil
@@ -17,7 +15,7 @@ import pyarrow.csv
 
 import prebatch
 from beam_jobs.sources.text.civil_comments import LABELS
-from benchmarks.measure import PREBATCH, cpu_seconds, run_watched
+from benchmarks.measure import PREBATCH, cpu_seconds, drain, run_watched
 
 BATCH = 1024
 WIDTH = 128
@@ -78,7 +76,7 @@ def tf_data_batches(ds: Any, folder: pathlib.Path, rows: int) -> Any:
 def microseconds_per_row(batches: Iterable[Any], steps: int) -> float:
     stream = iter(batches)
     next(stream)
-    return cpu_seconds(lambda: collections.deque(itertools.islice(stream, steps), 0)) / steps / BATCH * 1e6
+    return cpu_seconds(lambda: drain(stream, steps)) / steps / BATCH * 1e6
 
 
 def compare_reading(output: pathlib.Path, folder: pathlib.Path, steps: int) -> None:

@@ -126,7 +126,8 @@ def _open() -> weakref.WeakValueDictionary[int, Workers]:
 
 def _close_all() -> None:
     """Runs once all of the program's own threads have ended. Ours must not be inside Arrow when Python shuts down."""
-    everyone = [workers for reference in _open().valuerefs() if (workers := reference())]
+    referred = [reference() for reference in _open().valuerefs()]
+    everyone = [workers for workers in referred if workers]
     _exit_deadline.append(time.monotonic() + _EXIT_SECONDS)
     for workers in everyone:
         workers._stop()

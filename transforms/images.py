@@ -107,7 +107,8 @@ def is_image(start: bytes) -> bool:
 
 def source_of(pixels: np.ndarray) -> bytes | memoryview | None:
     """The file from which `decode_rgb` made this array, or the array that this is a view of."""
-    return origin.source if (origin := _origin(pixels)) else None
+    origin = _origin(pixels)
+    return origin.source if origin else None
 
 
 def is_as_decoded(pixels: np.ndarray) -> bool:

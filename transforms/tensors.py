@@ -14,7 +14,9 @@ from prebatch.format.columns import ANY_LENGTH, BYTES, STRING, Column, numbers_i
 
 def widened(dtype: Any) -> Any:
     """One of the three types of a tf.Example, which are all that tf.Transform gives out."""
-    return tf.string if dtype == tf.string else tf.float32 if dtype.is_floating else tf.int64
+    if dtype == tf.string:
+        return tf.string
+    return tf.float32 if dtype.is_floating else tf.int64
 
 
 def parts_of(tensor: Any) -> list[Any]:
@@ -63,7 +65,13 @@ def to_tensor(column: Column, values: pa.Array, sparse: bool) -> Any:
 def can_take(spec: Any, rows: np.ndarray) -> bool:
     """Whether a column of a batch can be fed as `spec`, with no value changed but by rounding."""
     first = np.asarray(rows[0])
-    if first.dtype.kind not in ("SUO" if spec.dtype == tf.string else "biuf" if spec.dtype.is_floating else "biu"):
+    if spec.dtype == tf.string:
+        kinds = "SUO"
+    elif spec.dtype.is_floating:
+        kinds = "biuf"
+    else:
+        kinds = "biu"
+    if first.dtype.kind not in kinds:
         return False
     if not isinstance(spec, tf.TensorSpec):
         return first.ndim > 0

@@ -76,7 +76,7 @@ def read(change: Change, row_sets: Sequence[RowSet], table: TableInput, keys: Ma
     for key in keys:
         if key not in KEYS:
             raise unknown("key for reading a table", key, (*KEYS, "roles"))
-    stored = _Stored(change, row_sets)
+    stored = _KnownColumns(change, row_sets)
     if isinstance(table, str | os.PathLike):
         name = storage.absolute(table)
         batches, retyped = _of_files(stored, name, keys, change.warnings)
@@ -89,7 +89,7 @@ def read(change: Change, row_sets: Sequence[RowSet], table: TableInput, keys: Ma
     return KeyedTable(change, name, keyed, retyped)
 
 
-class _Stored:
+class _KnownColumns:
     """What the dataset has: its columns, and the names that its recipe read them from."""
 
     def __init__(self, change: Change, row_sets: Sequence[RowSet]) -> None:
@@ -159,7 +159,7 @@ class _Stored:
 
 
 def _of_files(
-    stored: _Stored, url: str, given: Mapping[str, Any], warnings: list[str]
+    stored: _KnownColumns, url: str, given: Mapping[str, Any], warnings: list[str]
 ) -> tuple[Iterator[pa.RecordBatch], set[str]]:
     """The rows under their stored names, and the columns whose type was asked for."""
     keys = {
@@ -228,7 +228,7 @@ def _hint(guessed: Mapping[str, Any], stored: Column | None) -> dict[str, Any]:
 
 
 def _of_arrow(
-    stored: _Stored, table: ArrowStream, given: Mapping[str, Any]
+    stored: _KnownColumns, table: ArrowStream, given: Mapping[str, Any]
 ) -> tuple[Iterator[pa.RecordBatch], set[str]]:
     if others := given.keys() - {"key_column", "columns", "label_values"}:
         raise UsageError(f"`{min(others)}` is for files. Give the table's columns their names and types beforehand.")

@@ -10,7 +10,7 @@ from beam_jobs.changes.finishing import Outcome
 from beam_jobs.changes.opening import Path
 from beam_jobs.labels.stored import overlays, predictions
 from beam_jobs.labels.stored import rules as label_rules
-from beam_jobs.labels.stored.thresholds import Figures
+from beam_jobs.labels.stored.thresholds import LabelFigures
 from beam_jobs.launch.executors import RunOptions
 from prebatch.format.splits import LABELLED_SUFFIX
 from prebatch.table import compact as compactor
@@ -64,7 +64,7 @@ def _rewrite(change: Change, drop_hidden: bool) -> None:
     state = change.state
     rules = label_rules.of(change)
     predictions.forget(change, lambda teacher: teacher != rules.teacher)
-    figures = Figures(change, rules)
+    figures = LabelFigures(change, rules)
     by_source = collections.defaultdict[str, list[RowSet]](list)
     for row_set in (*state.primary, *state.dropped):
         by_source[row_set.source].append(row_set)
@@ -165,7 +165,7 @@ def _dropping(change: Change, row_set: RowSet, is_hidden: np.ndarray) -> tuple[n
     return is_hidden & is_shown_there, is_dropped
 
 
-def _of_copies(change: Change, bakes: bool, figures: Figures) -> Iterator[tuple[Rewrite, str]]:
+def _of_copies(change: Change, bakes: bool, figures: LabelFigures) -> Iterator[tuple[Rewrite, str]]:
     if not label_rules.of(change).has_twins:
         return
     for row_sets in _alike([row_set for row_set in change.state.stored if row_set.purpose == Purpose.TRAINING]):

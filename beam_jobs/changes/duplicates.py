@@ -30,7 +30,7 @@ def among_new(
     if not recipe.dedupe:
         return {}
     stored = change.state.primary
-    values = _Values(change, recipe.dedupe, [*stored, *new])
+    values = _Digests(change, recipe.dedupe, [*stored, *new])
     training = splits.training_sources(recipe)
     copies: dict[RowSet, dict[str, np.ndarray]] = {}
     for row_set, rows in new.items():
@@ -99,7 +99,7 @@ def among_corrected(change: Change) -> None:
     corrected = {row_set: change.changed_rows(row_set, [column]) for row_set in change.state.stored}
     if not any(rows.any() for rows in corrected.values()):
         return
-    values = _Values(change, column, change.state.stored)
+    values = _Digests(change, column, change.state.stored)
     training = splits.training_sources(recipe)
     evaluation = {one: ~files.removed(one) for one in change.state.primary if one.source not in training}
     new_evaluation = {one: rows & corrected[one] for one, rows in evaluation.items() if corrected[one].any()}
@@ -124,7 +124,7 @@ def drops_leaks(change: Change, recipe: Recipe, row_set: RowSet, leaks: np.ndarr
     return bool(leaks.any()) and recipe.evaluation_overlap != "report"
 
 
-class _Values:
+class _Digests:
     """The digests that builds keep or, where one kept none, those of the values as they are stored."""
 
     def __init__(self, change: Change, column: str, row_sets: Sequence[RowSet]) -> None:

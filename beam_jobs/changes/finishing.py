@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from beam_jobs.changes import derivations, manifest_figures, repacking
 from beam_jobs.labels.stored import overlays, predictions, thresholds
 from beam_jobs.labels.stored import rules as label_rules
-from beam_jobs.labels.stored.thresholds import Figures
+from beam_jobs.labels.stored.thresholds import LabelFigures
 from prebatch.errors import UsageError
 from prebatch.format.manifest import Manifest
 from prebatch.format.splits import LABELLED_SUFFIX, Split
@@ -58,7 +58,7 @@ def publish(change: Change, entry: Mapping[str, Any], *, keep_earlier: bool = Tr
     """For a change in which nothing is stale."""
     rules = label_rules.of(change)
     splits: dict[str, Split] = {}
-    figures = Figures(change, rules)
+    figures = LabelFigures(change, rules)
     for name, plan in change.state.splits.items():
         splits[name] = _split(change, name, plan, figures)
         if plan.is_training and rules.has_twins and (labelled := _labelled_rows(change, plan, figures)):
@@ -69,7 +69,7 @@ def publish(change: Change, entry: Mapping[str, Any], *, keep_earlier: bool = Tr
     return Outcome(change.publish(entry, splits, keep_earlier=keep_earlier), True, change.warnings)
 
 
-def _labelled_rows(change: Change, plan: SplitPlan, figures: Figures) -> list[ShownRows]:
+def _labelled_rows(change: Change, plan: SplitPlan, figures: LabelFigures) -> list[ShownRows]:
     """The rows with a true label: the stored copies where they hold all, since a stream of those fetches no others."""
 
     def of(source: str, purpose: Purpose) -> list[ShownRows]:
@@ -86,7 +86,7 @@ def _labelled_rows(change: Change, plan: SplitPlan, figures: Figures) -> list[Sh
     return chosen
 
 
-def _split(change: Change, name: str, plan: SplitPlan, figures: Figures) -> Split:
+def _split(change: Change, name: str, plan: SplitPlan, figures: LabelFigures) -> Split:
     own = [views.view_of(change, row_set) for row_set in change.state.stored if plan.shows(row_set)]
     if change.state.packs:
         return packs.split_of(change, name, plan, own)
@@ -100,7 +100,9 @@ def _split(change: Change, name: str, plan: SplitPlan, figures: Figures) -> Spli
     return dataclasses.replace(split, labels=labels)
 
 
-def _labelled_split(change: Change, name: str, plan: SplitPlan, chosen: list[ShownRows], figures: Figures) -> Split:
+def _labelled_split(
+    change: Change, name: str, plan: SplitPlan, chosen: list[ShownRows], figures: LabelFigures
+) -> Split:
     if name in change.state.splits:
         raise UsageError(f"The dataset has a split of its own called {name}, a name that labelling needs.")
     split = views.split_of(change, name, dataclasses.replace(plan, filtered={}, quarantined=0), chosen)

@@ -36,7 +36,7 @@ def blank_unused(change: Change) -> None:
     if _ASSET_MAP not in folder.files:
         return
     names = [_ASSETS + name for name in json.loads(folder.read(_ASSET_MAP)).values()]
-    words = {name: _Vocabulary(name, folder.read(name)) for name in names if name in folder.files}
+    words = {name: _VocabularyFile(name, folder.read(name)) for name in names if name in folder.files}
     unused: dict[str, list[int]] = {}
     for text, described in change.attributes.get("vocabularies", {}).items():
         name = described["file"].removeprefix(f"{folder.path}/")
@@ -48,7 +48,7 @@ def blank_unused(change: Change) -> None:
         _replace_folder(change, folder, rewritten)
 
 
-class _Vocabulary:
+class _VocabularyFile:
     """One of tf.Transform's files. A word's place in it decides its id."""
 
     def __init__(self, name: str, data: bytes) -> None:
@@ -73,7 +73,7 @@ class _Vocabulary:
         return b"".join(line + b"\n" for line in lines)
 
 
-def _unused_in_text(change: Change, text: str, ids: str, vocabulary: _Vocabulary) -> list[int]:
+def _unused_in_text(change: Change, text: str, ids: str, vocabulary: _VocabularyFile) -> list[int]:
     """For one of `analysis.vocabularies`. The texts are read too, since ids may stop before a text does."""
     missing = {word: place for place, word in _without_ids(change, ids, vocabulary, _FIRST_ID).items()}
     is_lowercase = change.recipe["analysis"]["vocabularies"][text].get("lowercase")
@@ -89,7 +89,7 @@ def _unused_in_text(change: Change, text: str, ids: str, vocabulary: _Vocabulary
     return list(missing.values())
 
 
-def _without_ids(change: Change, column: str, vocabulary: _Vocabulary, first_id: int) -> dict[int, bytes]:
+def _without_ids(change: Change, column: str, vocabulary: _VocabularyFile, first_id: int) -> dict[int, bytes]:
     """The words whose ids no remaining row has."""
     missing = dict(vocabulary.words)
     for ids in _values(change, _remaining(change), column):
@@ -98,7 +98,7 @@ def _without_ids(change: Change, column: str, vocabulary: _Vocabulary, first_id:
     return missing
 
 
-def _unused_by_ids(change: Change, folder: GraphFolder, others: Mapping[str, _Vocabulary]) -> dict[str, list[int]]:
+def _unused_by_ids(change: Change, folder: GraphFolder, others: Mapping[str, _VocabularyFile]) -> dict[str, list[int]]:
     """For a function's vocabularies whose ids replaced their input: fed its words, the graph counts through them."""
     numbered = []  # Each replaced input, with an output of whole numbers that is made from it alone.
     for derivation in _of_graph(change):
@@ -124,7 +124,7 @@ def _unused_by_ids(change: Change, folder: GraphFolder, others: Mapping[str, _Vo
     return unused
 
 
-def _unused_by_pieces(change: Change, others: Mapping[str, _Vocabulary]) -> dict[str, list[int]]:
+def _unused_by_pieces(change: Change, others: Mapping[str, _VocabularyFile]) -> dict[str, list[int]]:
     """A function may cut words in any way. So a word goes if it has a run of letters that only deleted values had."""
     pieces = {
         name: {place: _pieces_of(_as_text(word)) for place, word in vocabulary.words.items()}

@@ -56,8 +56,8 @@ def benchmark_sources(recipe: Recipe) -> set[str]:
     """The source splits that `decontaminate` names."""
     named = (name.removeprefix(SPLIT_PREFIX) for name in recipe.decontaminate if name.startswith(SPLIT_PREFIX))
     sources = {member for split in named for member in members(recipe, split)}
-    for split in sorted(sources & training_sources(recipe)):
-        raise UsageError(f"`decontaminate` names {split}, which is trained on. Name an evaluation split.")
+    if trained := sources & training_sources(recipe):
+        raise UsageError(f"`decontaminate` names {min(trained)}, which is trained on. Name an evaluation split.")
     return sources
 
 

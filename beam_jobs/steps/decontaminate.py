@@ -60,7 +60,8 @@ class GatherBenchmarks:
     def finish(self, planned: list[InputTask], results: Iterable[_Gathered]) -> list[InputTask]:
         grams = Grams.joined(Grams.read(one.url) for one in sorted(results))
         read = {benchmarks.Quote(name, "").split for name in grams.names}
-        for split in sorted(splits.benchmark_sources(self.job.recipe) - read):
+        if unread := splits.benchmark_sources(self.job.recipe) - read:
+            split = min(unread)
             raise InputError(f"`decontaminate` names the split {split}, but the build reads no text of such a split.")
         if not len(grams.hashes):
             raise _too_short(", ".join(self.job.recipe.decontaminate))

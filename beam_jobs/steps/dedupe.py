@@ -179,28 +179,25 @@ def overlap_phrase(recipe: Recipe) -> str:
 def overlaps(tally: Tally) -> list[dict[str, Any]]:
     """For each training split and evaluation split that share values: how many, and the keys of a few pairs."""
     examples = sorted(key[1:] for key in tally.counts if key[0] == _EXAMPLE)
-    return [
-        {
-            "training": key[1],
-            "evaluation": key[2],
-            "rows": tally.counts[key],
-            "examples": [list(one[3:]) for one in examples if one[:2] == key[1:]][:EXAMPLES_SHOWN],
-        }
-        for key in sorted(key for key, count in tally.counts.items() if key[0] == _OVERLAP and count)
-    ]
+    counted = sorted(key for key, count in tally.counts.items() if key[0] == _OVERLAP and count)
+    described = []
+    for key in counted:
+        _, training, evaluation = key
+        shown = [list(one[3:]) for one in examples if one[:2] == (training, evaluation)][:EXAMPLES_SHOWN]
+        described.append({"training": training, "evaluation": evaluation, "rows": tally.counts[key], "examples": shown})
+    return described
 
 
 def label_conflicts(tally: Tally) -> list[dict[str, Any]]:
     """For each split: how many dropped copies had another label than the row that stayed, and pairs of their keys."""
     pairs = sorted(key[1:] for key in tally.counts if key[0] == _CONFLICT)
-    return [
-        {
-            "split": key[1],
-            "rows": tally.counts[key],
-            "examples": [list(pair[2:]) for pair in pairs if pair[0] == key[1]][:CONFLICTS_LISTED],
-        }
-        for key in sorted(key for key in tally.counts if key[0] == _CONFLICTS)
-    ]
+    counted = sorted(key for key in tally.counts if key[0] == _CONFLICTS)
+    described = []
+    for key in counted:
+        _, split = key
+        shown = [list(pair[2:]) for pair in pairs if pair[0] == split][:CONFLICTS_LISTED]
+        described.append({"split": split, "rows": tally.counts[key], "examples": shown})
+    return described
 
 
 def warnings(recipe: Recipe, tally: Tally) -> Iterator[str]:

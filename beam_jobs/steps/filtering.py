@@ -128,7 +128,9 @@ def _judged(keeps: Filter, candidates: list[Candidate]) -> list[Outcome]:
 def _batch_of(examples: Sequence[Example]) -> dict[str, np.ndarray]:
     """Numbers and arrays of one shape are stacked. Texts, lists and all else come as arrays of objects."""
     batch = {}
-    for name in (name for name in examples[0] if all(name in example for example in examples)):
+    for name in examples[0]:
+        if not all(name in example for example in examples):
+            continue
         values = [example[name] for example in examples]
         are_numbers = all(isinstance(value, np.ndarray | np.number | np.bool_ | int | float) for value in values)
         if are_numbers and len({np.shape(value) for value in values}) == 1:

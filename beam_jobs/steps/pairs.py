@@ -106,7 +106,8 @@ def _decoded(column: Column, values: pa.Array) -> Any:
         return column.to_numpy(values)[0]
     if not column.is_numeric:
         return codecs.value_decoder(column)(values[0].as_py())
-    codecs.row_decoder(column)(values[0].as_py(), pixels := np.empty(column.shape, column.dtype))
+    pixels = np.empty(column.shape, column.dtype)
+    codecs.row_decoder(column)(values[0].as_py(), pixels)
     return pixels
 
 

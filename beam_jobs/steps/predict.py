@@ -14,7 +14,7 @@ from beam_jobs import cutting
 from beam_jobs.formats import keylists
 from beam_jobs.labels import deciding
 from beam_jobs.labels.teacher import predicting
-from beam_jobs.labels.teacher.memory import Remembering
+from beam_jobs.labels.teacher.memory import CachedTeacher
 from beam_jobs.labels.teacher.predicting import ModelPlan, Predict, Predicted
 from beam_jobs.labels.teacher.teachers import Teacher
 from beam_jobs.recipe import splits
@@ -96,7 +96,7 @@ class _RawInput:
     def part(self, task: InputTask) -> str:
         return storage.name(part(self.job, task.number))
 
-    def predicted(self, task: InputTask, model: Remembering, report: Report) -> Iterator[Predicted]:
+    def predicted(self, task: InputTask, model: CachedTeacher, report: Report) -> Iterator[Predicted]:
         units = self.job.units(task)
         count = 0
         if not units:

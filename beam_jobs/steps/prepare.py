@@ -129,7 +129,7 @@ class Steps:
             if isinstance(item, _Row):
                 size += max(item.size, self._kept_bytes, _GROUP_BYTES // _GROUP_ROWS)
             elif isinstance(item, Record):
-                records = records + 1
+                records += 1
                 size = size + max(item.size, self._record_bytes)
             else:
                 size += _GROUP_BYTES if self._encoders else 8 * item.table.get_total_buffer_size()

@@ -49,9 +49,9 @@ def publish(job: Job, written: Written) -> Any:
         attributes = attributes | analysed.attributes
     if job.packer:
         for name, data in job.packer.files.items():
-            artifacts[name.partition(".")[0]] = path = job.write.path(name)
-            storage.write(storage.join(job.output, path), data, durable=True)
-            files[path] = StoredFile.of(data)
+            path = job.write.path(name)
+            artifacts[name.partition(".")[0]] = path
+            files[path] = StoredFile.written(storage.join(job.output, path), [data])
 
     lists = {name: {what: staged.tally.counts[name, what] for what in ("matched", "unmatched")} for name in LISTS}
     provenance = {

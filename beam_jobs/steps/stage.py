@@ -146,7 +146,7 @@ def _prepared(job: Job, task: InputTask, units: list[Unit], skip: int, progress:
     decoders = job.decoder_threads(task)
     steps = prepare.Steps(job.recipe, source.json_columns(units[0]), decontaminate.grams_of(job))
     stream = items.of_units(job.recipe, source, units, task.is_unlabelled, progress.begin, job.addition)
-    counted = _Counted(itertools.islice(steps.singly(stream), skip, None))
+    counted = _CountedItems(itertools.islice(steps.singly(stream), skip, None))
     groups = steps.grouped(counted)
     work = functools.partial(steps.prepare, source)
     with contextlib.ExitStack() as stack:
@@ -163,7 +163,7 @@ def _prepared(job: Job, task: InputTask, units: list[Unit], skip: int, progress:
         raise PrebatchError(f"Work on {items.name_of(units)} ended after {accounted:,} records, before its end.")
 
 
-class _Counted:
+class _CountedItems:
     """Counts records as they are read, apart from all that is done with them."""
 
     def __init__(self, stream: Iterable[Item]) -> None:

@@ -42,7 +42,7 @@ class TraitFinder:
         digest = value_digests.of_example(example, column, column in self._json_columns) if column else b""
         if not (self._recipe.near_dedupe or self._grams):
             return Traits(digest, b"", None)
-        columns = _Columns({name: [value] for name, value in example.items()}, self._json_columns)
+        columns = _ComparedColumns({name: [value] for name, value in example.items()}, self._json_columns)
         return self._with_words([digest], columns, split)[0]
 
     def of_batch(self, batch: pa.RecordBatch, split: str) -> list[Traits]:
@@ -51,9 +51,9 @@ class TraitFinder:
         if not (column or self._recipe.near_dedupe or self._grams):
             return []
         digests = value_digests.of_batch(batch, column, column in self._json_columns) if column else [b""] * len(batch)
-        return self._with_words(digests, _Columns(batch, self._json_columns), split)
+        return self._with_words(digests, _ComparedColumns(batch, self._json_columns), split)
 
-    def _with_words(self, digests: list[bytes], columns: "_Columns", split: str) -> list[Traits]:
+    def _with_words(self, digests: list[bytes], columns: "_ComparedColumns", split: str) -> list[Traits]:
         signatures = [b""] * len(digests)
         quotes = {}
         if self._recipe.near_dedupe:
@@ -69,7 +69,7 @@ def signatures_of(traits: Sequence[Traits]) -> np.ndarray:
 
 
 def signatures_of_values(values: list[Any], column: str) -> np.ndarray:
-    return _Columns({column: values}, ()).signatures(column)
+    return _ComparedColumns({column: values}, ()).signatures(column)
 
 
 def text_column(recipe: Recipe, names: Sequence[str]) -> str:
@@ -98,7 +98,7 @@ def _strings_of(text: str) -> str:
         return text
 
 
-class _Columns:
+class _ComparedColumns:
     """Splits a column into words only once."""
 
     def __init__(self, columns: pa.RecordBatch | dict[str, list[Any]], json_columns: Sequence[str]) -> None:

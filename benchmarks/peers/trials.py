@@ -1,6 +1,5 @@
 """What is measured of a reader. Each function runs in a process of its own, which the reader has to itself."""
 
-import collections
 import itertools
 import os
 import pathlib
@@ -105,7 +104,8 @@ def _steady(batches: Iterator[Any], steps: int) -> dict[str, float]:
 
 
 def _drain(batches: Iterator[Any], steps: int) -> None:
-    collections.deque(itertools.islice(batches, steps), maxlen=0)
+    for batch in itertools.islice(batches, steps):
+        del batch  # So that none is held while the next is made.
 
 
 def _rows(folder: pathlib.Path) -> np.ndarray:

@@ -85,8 +85,9 @@ def _decode(xp: Any, frames: Array, shape: Shape) -> Array:
     planes: list[Array] = []
     start = 0
     for height, width in _plane_sizes(shape):
-        blocks = frames[..., start : (start := start + height * width // 2)]
-        blocks = blocks.reshape(*frames.shape[:-1], height // 4, width // 4, _BLOCK_BYTES)
+        stop = start + height * width // 2
+        blocks = frames[..., start:stop].reshape(*frames.shape[:-1], height // 4, width // 4, _BLOCK_BYTES)
+        start = stop
         planes.append(_decode_plane(xp, blocks, np.int8 if planes else np.uint8))
     luma, *chroma = planes
     channels = [xp.clip(luma + offset, 0, 255) for offset in _offsets(xp, *chroma)] if chroma else [luma]

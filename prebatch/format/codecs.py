@@ -90,7 +90,8 @@ def _decode_bitmasks(frame: Frame) -> np.ndarray:
     if len(frame) < MASKS_SHAPE.size:
         raise ValueError("it is cut short")
     shape = MASKS_SHAPE.unpack_from(frame)
-    _check_size(count := math.prod(shape))
+    count = math.prod(shape)
+    _check_size(count)
     bits = _decompress(pa.Codec("zstd"), frame[MASKS_SHAPE.size :], -(-count // 8)) if count else b""
     return np.unpackbits(np.frombuffer(bits, np.uint8), count=count).reshape(shape)
 

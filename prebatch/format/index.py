@@ -178,7 +178,9 @@ def _of_segment(root: str, manifest: Manifest, segment: Segment, spec: Spec, dat
             raise _disagrees(root, holder.index)
         own, rows_before = _align(root, holder, entries, stored_rows) if place else (np.arange(len(entries)), None)
         numbers = own + sum(map(len, shards))
-        for name in (name for name in spec if places[name] == place):
+        for name in spec:
+            if places[name] != place:
+                continue
             column = holder.columns[name]
             blocks[name] = numbers
             starts[name] = entries["buffers"][:, slots[name] : slots[name] + (1 if column.is_fixed_width else 2)]

@@ -100,7 +100,7 @@ def mixed_windows(
         for step in range(first_step, end, steps):
             stop = min(step + steps, end)
             own_rows, tags = np.empty((2, (stop - step) * lanes.host_rows), np.int64)
-            turns = np.zeros(len(tags) * has_turns, np.int32)
+            turns = np.zeros(len(tags) if has_turns else 0, np.int32)
             for hand in hands:
                 hand.fill(step * lanes.host_rows, stop, own_rows, tags, turns)
             epochs, places = (tags >> 32).astype(np.int32), tags.astype(np.int32)
@@ -120,7 +120,11 @@ class _MixedCourse(Course):
     """
 
     def __init__(
-        self, one: Ingredient, settings: Schedule[tuple[Lanes, Mapping[int, DatasetSlots]]], per_batch: bool, seed: int
+        self,
+        one: Ingredient,
+        settings: Schedule[tuple[Lanes, Mapping[int, DatasetSlots]]],
+        per_batch: bool,
+        seed: int,
     ) -> None:
         self.place = one.place
         self._per_batch = per_batch

@@ -137,9 +137,8 @@ class Chain:
         return run_per_image(alone, batch, context, stack), len(groups)
 
     def _pass_with_objects(self, batch: Batch, context: Context, start: int, stop: int) -> tuple[Batch, int]:
-        before, ahead = (
-            [step for run in part for step in run] for part in (self._groups[:start], self._groups[start:])
-        )
+        before = [step for run in self._groups[:start] for step in run]
+        ahead = [step for run in self._groups[start:] for step in run]
         moving = next(step for step in ahead if step.op.geometric)
         lists = object_lists.ragged_columns(batch, context)
         with moving.named():
@@ -191,7 +190,8 @@ class Chain:
         """The leading shape of a batch that was made by hand."""
         shapes = self._settings.shapes
         batch = {name: values for name, values in batch.items() if name != "_epoch"}
-        for name in sorted(batch.keys() & shapes.keys(), key=lambda name: (name in self._settings.roles, name)):
+        if known := batch.keys() & shapes.keys():
+            name = min(known, key=lambda name: (name in self._settings.roles, name))
             shape = np.shape(batch[name])
             return shape[: len(shape) - len(shapes[name])] if is_numeric(batch[name]) else shape
         return next((np.shape(value)[:1] for value in batch.values()), ())

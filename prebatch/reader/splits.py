@@ -56,10 +56,10 @@ class SplitReader:
         self._cache = None
         if self.options.cache_dir and not self.is_local:
             self._cache = DiskCache(self.options.cache_dir, self.options.cache_bytes, root, manifest)
-        self._shelf: _Shelf | None = None
+        self._access: _BlockAccess | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_shelf": None, "_checked": Checked.none(self.index)}
+        return {**vars(self), "_access": None, "_checked": Checked.none(self.index)}
 
     def showing(self, selection: Selection) -> "SplitReader":
         """A reader of the same files that sees only these of the stored rows."""
@@ -80,7 +80,7 @@ class SplitReader:
 
     def _with_index(self, index: Index) -> "SplitReader":
         copy = object.__new__(SplitReader)
-        vars(copy).update(vars(self), index=index, _shelf=None)
+        vars(copy).update(vars(self), index=index, _access=None)
         return copy
 
     def take(self, rows: Sequence[int] | np.ndarray, columns: Iterable[str], form: Form = _PLAIN) -> Batch:
@@ -152,12 +152,12 @@ class SplitReader:
 
     def _cells(self, numbers: np.ndarray, names: list[str]) -> Iterator[tuple[np.ndarray | None, Iterator[Cells]]]:
         """All the rows, with no places; or else pieces of them, each with where its rows belong."""
-        index, shelf = self.index, self._shelf
-        if shelf is None or shelf.pid != os.getpid():
-            shelf = self._shelf = _Shelf(self)
+        index, access = self.index, self._access
+        if access is None or access.pid != os.getpid():
+            access = self._access = _BlockAccess(self)
         located = LocatedRows.of(index, numbers)
-        if not self.is_local and shelf.is_scattered(located, names):
-            yield from shelf.one_by_one(numbers, names)
+        if not self.is_local and access.is_scattered(located, names):
+            yield from access.one_by_one(numbers, names)
             return
         parts: Sequence[tuple[np.ndarray | None, LocatedRows]] = [(None, located)]
         if len(located.stored_batches) > 1:
@@ -166,7 +166,7 @@ class SplitReader:
             if len(cut) > 1:
                 parts = cut
         for places, rows in parts:
-            yield places, Held(index, shelf.get).cells(rows, names)
+            yield places, Held(index, access.get).cells(rows, names)
 
     def _numbers(self, rows: Sequence[int] | np.ndarray) -> np.ndarray:
         numbers = np.ascontiguousarray(rows, np.int64)
@@ -184,7 +184,7 @@ class SplitReader:
         return [self._cache] * len(self.index.urls)
 
 
-class _Shelf:
+class _BlockAccess:
     """One process's mappings, or its connections and latest downloads, for `take`."""
 
     def __init__(self, reader: SplitReader) -> None:

@@ -25,7 +25,10 @@ _CLASSES_NAMED = 6
 class Cards:
     def __init__(self, manifest: Manifest, split: Split) -> None:
         spec = roles.with_roles(split.columns, manifest.recipe.get("roles", {}))
-        drawn = {name: role for name, column in spec.items() if (role := _role(column))}
+        drawn = {}
+        for name, column in spec.items():
+            if role := _role(column):
+                drawn[name] = role
         self._roles = {name: column.role for name, column in spec.items()}
         self._classes = manifest.classes or []
         self._drawn = dict(sorted(drawn.items(), key=lambda item: item[1] == "mask")[:_PICTURES])

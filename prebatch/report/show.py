@@ -103,7 +103,8 @@ def _texts_of_rows(chosen: RowsToShow) -> Iterator[str]:
         return documents.decoder(dataset.root, dataset.manifest)
 
     for row in chosen.rows():
-        dataset = chosen.datasets[source := int(row.get("_source", 0))]
+        source = int(row.get("_source", 0))
+        dataset = chosen.datasets[source]
         lines = _lines(row, dataset.classes or [])
         if _is_packed(dataset):
             lines |= documents.lines(row, decoder(source))

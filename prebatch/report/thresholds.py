@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from prebatch.format.columns import as_rows
 from prebatch.format.manifest import Manifest
 from prebatch.format.splits import Split
 from prebatch.reader.splits import SplitReader
@@ -52,8 +53,12 @@ def _stored(root: str, manifest: Manifest, split: Split, dropped: list[dict[str,
     segments = split.all_segments()
     readers: dict[int, SplitReader] = {}
     left = ROW_BYTES
-    for row in (row for row in dropped if "row" in row):
-        if (number := row["segment"]) not in readers:
+    for row in dropped:
+        if "row" not in row:
+            continue
+        number = row["segment"]
+        if number not in readers:
             readers[number] = SplitReader(root, manifest, segments[number].unselected())
-        if (left := left - int(np.max(readers[number].index.length))) >= 0:
-            yield {name: values[0] for name, values in readers[number].take([row["row"]], split.columns).items()}
+        left -= int(np.max(readers[number].index.length))
+        if left >= 0:
+            yield from as_rows(readers[number].take([row["row"]], split.columns))

@@ -17,7 +17,7 @@ from prebatch.storage.accounts import Location
 from prebatch.storage.base import FileInfo
 from prebatch.storage.connections import quoted
 from prebatch.storage.failures import Refusal, StoreError, TransientError, error_for
-from prebatch.storage.ranges import Piece, RangeReader
+from prebatch.storage.ranges import FetchedRange, RangeReader
 from prebatch.storage.replies import Reply
 
 T = TypeVar("T")
@@ -90,12 +90,12 @@ class HttpFiles:
     def open_read(self, url: str) -> BinaryIO:
         patience = session.patience()  # A library may read the stream from threads of its own.
 
-        def take(length: int, body: _Body) -> Piece:
+        def take(length: int, body: _Body) -> FetchedRange:
             if body.is_gzipped:
                 gzipped.check_stored_bytes_serve(url)
             return _piece_of(url, length, body)
 
-        def fetch(offset: int, length: int) -> Piece:
+        def fetch(offset: int, length: int) -> FetchedRange:
             with session.patient(max(patience, session.patience())):
                 return self._fetch(url, offset, length, functools.partial(take, length))
 
@@ -178,24 +178,26 @@ def _bytes_of(url: str, body: _Body, length: int | None) -> bytes:
         _check_bound(url, len(data), MAX_UNSTATED_BYTES)
         return data
     if length is None:
-        _check_bound(url, length := body.size, MAX_WHOLE_BYTES)
+        length = body.size
+        _check_bound(url, length, MAX_WHOLE_BYTES)
     data = body.reply.read(min(length, body.size))
     _check_count(len(data), body, length)
     return data
 
 
-def _piece_of(url: str, length: int, body: _Body) -> Piece:
+def _piece_of(url: str, length: int, body: _Body) -> FetchedRange:
     data = _bytes_of(url, body, length)
     reply = body.reply
     file_size = body.file_size
     if file_size is None:
         reply.skip(MAX_UNSTATED_BYTES + 1)
-        _check_bound(url, file_size := reply.received, MAX_UNSTATED_BYTES)
+        file_size = reply.received
+        _check_bound(url, file_size, MAX_UNSTATED_BYTES)
     if generation := reply.headers.get("x-goog-generation"):  # There the ETag changes with an object's metadata too.
-        return Piece(data, file_size, version_time(0, generation))
+        return FetchedRange(data, file_size, version_time(0, generation))
     modified = email.utils.parsedate_tz(reply.headers.get("last-modified", ""))
     seconds = email.utils.mktime_tz(modified) if modified else 0
-    return Piece(data, file_size, version_time(seconds, reply.headers.get("etag")))
+    return FetchedRange(data, file_size, version_time(seconds, reply.headers.get("etag")))
 
 
 def _check_count(count: int, body: _Body, length: int) -> None:

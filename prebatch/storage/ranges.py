@@ -13,7 +13,7 @@ _SMALL_FILE = 4 << 20  # Its second request brings all the rest.
 _NEAR = 512 << 10  # Reading through a gap this small is quicker than another round trip.
 
 
-class Piece(NamedTuple):
+class FetchedRange(NamedTuple):
     data: bytes
     file_size: int
     version: int
@@ -22,7 +22,7 @@ class Piece(NamedTuple):
 class RangeReader(io.RawIOBase):
     """Blocks grow while reading goes forward, as in streaming, and start small again after a far seek."""
 
-    def __init__(self, url: str, fetch: Callable[[int, int], Piece]) -> None:
+    def __init__(self, url: str, fetch: Callable[[int, int], FetchedRange]) -> None:
         self.name = url
         self._fetch = fetch
         self._block, self._size, self._version = fetch(0, _FIRST_BLOCK)

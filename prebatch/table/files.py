@@ -132,7 +132,7 @@ def placed(arrays: Iterable[np.ndarray]) -> Iterator[tuple[slice, np.ndarray]]:
             whole = pointers.joined([part for part in held if len(part)])
             yield slice(start, start + CHUNK_ROWS), whole[:CHUNK_ROWS]
             held = [whole[CHUNK_ROWS:]]
-            start = start + CHUNK_ROWS
-            count = count - CHUNK_ROWS
+            start += CHUNK_ROWS
+            count -= CHUNK_ROWS
     if count:
         yield slice(start, start + count), pointers.joined(held)

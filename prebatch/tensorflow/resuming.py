@@ -51,7 +51,9 @@ class Place:
             if _is_keras_building():
                 yield from elements
                 return
-            self._is_known, self._passes = is_direct, (own := self._passes + 1)
+            own = self._passes + 1
+            self._is_known = is_direct
+            self._passes = own
             for element in itertools.islice(elements, taken, None):
                 if self._passes != own:
                     raise UsageError("Another pass or a state has taken over this dataset. Make a new iterator.")

@@ -224,4 +224,8 @@ def _columns(dataset: BatchSource, columns: Sequence[str] | None, format: Format
 
 def _chosen(ops: Ops | bool | None) -> Ops | None:
     """As the reader takes them: None is the recipe's."""
-    return None if ops is True else "" if ops is False else ops
+    if ops is True:
+        return None
+    if ops is False:
+        return ""
+    return ops

@@ -12,7 +12,7 @@ from beam_jobs.labels.stored import rules as label_rules
 from beam_jobs.labels.stored.rules import LabelRules
 from beam_jobs.labels.teacher import files as teacher_files
 from beam_jobs.labels.teacher import predicting
-from beam_jobs.labels.teacher.memory import Remembering
+from beam_jobs.labels.teacher.memory import CachedTeacher
 from beam_jobs.labels.teacher.predicting import ModelPlan, Predict, Predicted
 from beam_jobs.recipe.settings import is_function
 from prebatch import storage
@@ -53,11 +53,11 @@ class _StoredFeed:
         content = self.rows.content(task.segment, self.offered[task.segment])
         return f"{combined([content, task.rows.start, task.wanted.hex()])}.parquet"
 
-    def columns(self, segment: int, reader: SplitReader, model: Remembering) -> list[str]:
+    def columns(self, segment: int, reader: SplitReader, model: CachedTeacher) -> list[str]:
         spec = {name: reader.spec[name] for name in self.offered[segment]}
         return model.teacher.reads(spec, self.are_squeezed[segment])
 
-    def predicted(self, task: RowRange, model: Remembering, report: Report) -> Iterator[Predicted]:
+    def predicted(self, task: RowRange, model: CachedTeacher, report: Report) -> Iterator[Predicted]:
         reader = self.rows.reader(task.segment)
         done = 0
         columns = self.columns(task.segment, reader, model)

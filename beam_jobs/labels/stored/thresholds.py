@@ -21,7 +21,7 @@ REASONS = LOW_CONFIDENCE, OVER_CLASS_CAP
 _CLASS, _TRUE_CLASS = "class", "true class"
 
 
-class Figures:
+class LabelFigures:
     """Making it applies the rules. It then has the figures of the rows that stay."""
 
     def __init__(self, change: Change, rules: LabelRules) -> None:

@@ -18,7 +18,7 @@ COLUMN = "seen"  # In the parts of a teacher's table.
 MAX_BYTES = 512 << 20  # In each worker process: about 20 million rows. The teacher runs again for the rest.
 
 
-class Remembering:
+class CachedTeacher:
     """A teacher that is asked only about rows that the table at `url` has not seen."""
 
     def __init__(self, teacher: Teacher, settings: PseudoLabels, url: str | None) -> None:

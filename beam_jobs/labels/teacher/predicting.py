@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from beam_jobs.labels import deciding, prediction_tables
 from beam_jobs.labels.classes import whole_number
 from beam_jobs.labels.teacher import memory
-from beam_jobs.labels.teacher.memory import Remembering
+from beam_jobs.labels.teacher.memory import CachedTeacher
 from beam_jobs.labels.teacher.teachers import Teacher
 from beam_jobs.recipe.settings import PseudoLabels
 from prebatch import storage
@@ -39,9 +39,9 @@ class ModelPlan:
     def pseudo(self) -> PseudoLabels:
         return PseudoLabels.model_construct(**self.settings)
 
-    def loaded(self) -> Remembering:
-        def load() -> Remembering:
-            return Remembering(Teacher(self.location, self.pseudo, self.classes), self.pseudo, self.earlier_table)
+    def loaded(self) -> CachedTeacher:
+        def load() -> CachedTeacher:
+            return CachedTeacher(Teacher(self.location, self.pseudo, self.classes), self.pseudo, self.earlier_table)
 
         return functions.loaded_once(json.dumps(dataclasses.astuple(self)), load)
 
@@ -50,7 +50,7 @@ class TeacherInput(Protocol):
     def part(self, task: Any) -> str:
         """The name of the task's file."""
 
-    def predicted(self, task: Any, model: Remembering, report: Report) -> Iterator[Predicted]:
+    def predicted(self, task: Any, model: CachedTeacher, report: Report) -> Iterator[Predicted]:
         """Batches never span tasks, so that no prediction depends on how tasks were dealt to workers."""
 
 

@@ -27,11 +27,11 @@ class Teacher:
     def __init__(self, location: str, settings: PseudoLabels, classes: Sequence[str] | None) -> None:
         self._settings = settings
         self._map = ClassMap(settings, classes)
-        self._model: _Function | _Network
+        self._model: _FunctionTeacher | _NetworkTeacher
         if is_function(location):
-            self._model = _Function(location, settings)
+            self._model = _FunctionTeacher(location, settings)
         else:
-            self._model = _Network(location, settings, None if settings.class_map else classes)
+            self._model = _NetworkTeacher(location, settings, None if settings.class_map else classes)
         self.rows_at_once = self._model.rows_at_once
 
     @property
@@ -41,7 +41,7 @@ class Teacher:
 
     def reads(self, columns: Spec, is_squeezed: bool = False) -> list[str]:
         """A teacher never sees a label. `is_squeezed` says that `height` and `width` have a photo's true size."""
-        if isinstance(self._model, _Network):
+        if isinstance(self._model, _NetworkTeacher):
             wanted = ["key", "image", "height", "width"] if is_squeezed else ["key", "image"]
             return [name for name in wanted if name in columns]
         return [name for name in columns if name not in ("label", *deciding.PSEUDO_COLUMNS)]
@@ -56,7 +56,7 @@ class Teacher:
 
     def predict_batch(self, batch: Mapping[str, np.ndarray]) -> np.ndarray:
         keys = list(batch["key"])
-        if isinstance(self._model, _Function):
+        if isinstance(self._model, _FunctionTeacher):
             return self._predictions(keys, self._model.shares_of_batch(dict(batch)))
         return self.predict(keys, [self.look(row) for row in as_rows(batch)])
 
@@ -65,7 +65,7 @@ class Teacher:
 
         A network is known by its files, and is not asked.
         """
-        if isinstance(self._model, _Network) or not len(said):
+        if isinstance(self._model, _NetworkTeacher) or not len(said):
             return True
 
         def model(batch: Batch) -> Batch:
@@ -99,7 +99,7 @@ def _batch_of(rows: list[Row]) -> Batch:
     return {name: _stacked([row[name] for row in rows]) for name in rows[0]}
 
 
-class _Network:
+class _NetworkTeacher:
     """A TensorFlow or Keras model, which sees crops of `image`."""
 
     def __init__(self, location: str, settings: PseudoLabels, classes: Sequence[str] | None) -> None:
@@ -130,7 +130,7 @@ class _Network:
         return self._labeller.shares(np.stack(looked))
 
 
-class _Function:
+class _FunctionTeacher:
     """The user's own: a function that returns a callable from a batch to scores."""
 
     def __init__(self, location: str, settings: PseudoLabels) -> None:

@@ -61,7 +61,8 @@ class AnalysisFunction:
             if name in self.columns:
                 fed[name] = tensors.to_tensor(spec[name], batch[name], self._sparse)
             else:  # Whole images would take milliseconds each in the graph.
-                column = spec[source := name.removeprefix(SUMS)]
+                source = name.removeprefix(SUMS)
+                column = spec[source]
                 images = tensors.decoded(column, batch[source])
                 fed[name] = np.stack([statistics.channel_sums(image, _channels(column)) for image in images])
         return fed

@@ -140,10 +140,12 @@ def _write_vocabulary(name: str, job: Job, how: tuple[Any, ...], counts: Iterabl
         entries = analyzer_impls._OrderElementsFn(store_frequency, order, dtype).process(None, [counts], reserved)
         lines = (entry if isinstance(entry, bytes) else str(entry).encode() for entry in entries)
         if file_format == "text":
-            with open(path := os.path.join(scratch, name), "wb") as file:
+            path = os.path.join(scratch, name)
+            with open(path, "wb") as file:
                 file.writelines(line + b"\n" for line in lines)
         else:
-            with tf.io.TFRecordWriter(path := os.path.join(scratch, f"{name}.tfrecord.gz"), "GZIP") as records:
+            path = os.path.join(scratch, f"{name}.tfrecord.gz")
+            with tf.io.TFRecordWriter(path, "GZIP") as records:
                 for line in lines:
                     records.write(line)
         return np.array(_stage(job, path))

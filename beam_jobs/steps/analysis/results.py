@@ -136,8 +136,8 @@ def _write_files(job: Job, graph: Graph, assets: dict[str, str]) -> dict[str, St
     def put(name: str, data: bytes) -> None:
         if not _PLAIN_NAME.fullmatch(storage.name(name)):
             raise UsageError(f"The graph's file {storage.name(name)!r} needs a name of letters, digits, _, - and dots.")
-        storage.write(storage.join(job.output, path := job.write.path(f"transform/{name}")), data, durable=True)
-        files[path] = StoredFile.of(data)
+        path = job.write.path(f"transform/{name}")
+        files[path] = StoredFile.written(storage.join(job.output, path), [data])
 
     for target, source in ((model, os.fspath(graph)), (metadata, os.path.join(graph, impl_helper.METADATA_DIR_NAME))):
         for name, url in folders.files_in(source).items():

@@ -80,12 +80,14 @@ def _first_columns(job: Job, tasks: list[InputTask]) -> Spec:
     if job.recipe.splits and split not in job.recipe.splits:
         raise UsageError(f"`analysis` runs over the split {split}, which `splits` leaves out. Add it there.")
     bad = None
-    for task in (task for task in tasks if not (task.stretch and task.stretch.number)):  # Each file once, and whole.
+    for task in tasks:
+        if task.stretch and task.stretch.number:  # Each file once, and whole.
+            continue
         for item in items.of_units(job.recipe, job.source(task), job.planned_units(task), task.is_unlabelled):
             if item.split in members:
                 prepared = steps.prepare(job.source(task), [item])
-                for finished in prepared.finished:
-                    spec = spec_of(finished.rows.schema)
+                if prepared.finished:
+                    spec = spec_of(prepared.finished[0].rows.schema)
                     return spec | joining.label_columns(job.recipe, spec)
                 bad = bad or next((record for record in prepared.dropped if record.is_bad), None)
     cause = f" {bad.key} in {bad.file}: {bad.reason}." if bad else " Set training_splits, or loosen the filters."
