@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from beam_jobs.changes import twins
+from beam_jobs.changes import keepers
 from beam_jobs.copies import benchmarks
 from beam_jobs.copies.benchmarks import CONTAMINATED, Quote
 from prebatch import storage
@@ -85,21 +85,23 @@ def _of_list(files: Files, state: State, row_set: RowSet, with_training: bool) -
     quoted = benchmarks.QuotedRows(files, state)
     for places in _stretches(is_listed | is_removed):
         batch = reader.take(places, ["key", "reason", "file", "is_bad", "is_for_training"])
-        kept = twins.of_rows(files, state, row_set, places, batch["reason"])
-        for place, twin, key, reason, file, is_bad, is_for_training in zip(places, kept, *batch.values(), strict=True):
+        kept = keepers.of_rows(files, state, row_set, places, batch["reason"])
+        for place, keeper, key, reason, file, is_bad, is_for_training in zip(
+            places, kept, *batch.values(), strict=True
+        ):
             if is_removed[place]:
                 yield DroppedRecord(row_set.source, key, REMOVED)
             elif is_bad:
                 yield DroppedRecord(row_set.source, key, QUARANTINED, file=file, detail=reason)
             elif reason == CONTAMINATED and "\n" in file:
                 quote = Quote.from_text(file)
-                twin = (quoted.key_of(quote), quote.split)
+                keeper = (quoted.key_of(quote), quote.split)
                 yield DroppedRecord(
-                    row_set.source, key, reason, *twin, detail=quote.words or None, benchmark=quote.place
+                    row_set.source, key, reason, *keeper, detail=quote.words or None, benchmark=quote.place
                 )
             elif with_training or not is_for_training:
                 split = _training_split(state, row_set.source) if is_for_training else row_set.source
-                yield DroppedRecord(split, key, reason, twin[0], twin[1], file=file or None)
+                yield DroppedRecord(split, key, reason, keeper[0], keeper[1], file=file or None)
 
 
 def _of_hidden(files: Files, state: State, row_set: RowSet, is_repeat: bool) -> Iterator[DroppedRecord]:
@@ -110,10 +112,10 @@ def _of_hidden(files: Files, state: State, row_set: RowSet, is_repeat: bool) -> 
             continue
         split = row_set.source if is_shared else _training_split(state, row_set.source)
         for places in _stretches(rows):
-            kept = twins.of_rows(files, state, row_set, places, np.full(len(places), reason, object))
+            kept = keepers.of_rows(files, state, row_set, places, np.full(len(places), reason, object))
             described = _columns(files, row_set, places) if state.packs and reason != REMOVED else [None] * len(places)
-            for key, twin, columns in zip(files.keys(row_set, places), kept, described, strict=True):
-                yield DroppedRecord(split, key, reason, *twin, is_hidden=reason != REMOVED, columns=columns)
+            for key, keeper, columns in zip(files.keys(row_set, places), kept, described, strict=True):
+                yield DroppedRecord(split, key, reason, *keeper, is_hidden=reason != REMOVED, columns=columns)
 
 
 def _columns(files: Files, documents: RowSet, places: np.ndarray) -> Iterator[dict[str, Any]]:

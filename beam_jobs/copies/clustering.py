@@ -129,10 +129,10 @@ class Clustering:
             if not len(later):
                 continue
             ours = block.take(later)
-            twin = block[row : row + 1]
-            fits, differences = self.likeness.compare(ours["signature"], twin["signature"])
-            fits &= entries.gives_way(ours, twin)
-            made.append(entries.matches_of(ours.compress(fits), twin, differences[fits]))
+            keeper = block[row : row + 1]
+            fits, differences = self.likeness.compare(ours["signature"], keeper["signature"])
+            fits &= entries.gives_way(ours, keeper)
+            made.append(entries.matches_of(ours.compress(fits), keeper, differences[fits]))
             stays[later[fits][self._drops(made[-1])]] = False
         return stays, pointers.joined(made)
 

@@ -1,6 +1,6 @@
 """The entries by which near rows are found, and the rule for which of two gives way.
 
-A *candidate* is a row with its key and signature. A *match* says that a candidate is near to its *twin*, a row that
+A *candidate* is a row with its key and signature. A *match* says that a candidate is near to its *keeper*, a row that
 may take its place.
 """
 
@@ -34,13 +34,13 @@ CANDIDATE = np.dtype(
         ("signature", "u1", (SIGNATURE_BYTES,)),
     ]
 )
-# It points at the twin's key. `hash` and `check` name one of the two rows, and the `other` fields the other.
+# It points at the keeper's key. `hash` and `check` name one of the two rows, and the `other` fields the other.
 MATCH = np.dtype(
     [
         *POINTER.descr,
-        *[(name, "<u8") for name in ("other_hash", "other_check", "twin_split", "twin_label_digest")],
+        *[(name, "<u8") for name in ("other_hash", "other_check", "keeper_split", "keeper_label_digest")],
         ("difference", "<u2"),
-        ("is_leak", "?"),  # Whether the twin is an evaluation row, and the candidate a training row.
+        ("is_leak", "?"),  # Whether the keeper is an evaluation row, and the candidate a training row.
     ]
 )
 
@@ -116,19 +116,19 @@ def gives_way(ours: np.ndarray, theirs: np.ndarray, are_behind: np.ndarray | boo
     return is_copy | (ours["is_training"] & ~theirs["is_training"] & (ours["is_new"] | theirs["is_new"]))
 
 
-def matches_of(candidates: np.ndarray, twins: np.ndarray, differences: np.ndarray | int) -> np.ndarray:
+def matches_of(candidates: np.ndarray, keepers: np.ndarray, differences: np.ndarray | int) -> np.ndarray:
     """Sent to the candidates' rows."""
     made = np.zeros(len(candidates), MATCH)
     for name in ("file", "offset", "length", "row"):
-        made[name] = twins[name]
+        made[name] = keepers[name]
     made["hash"] = candidates["row_hash"]
     made["check"] = candidates["row_check"]
-    made["other_hash"] = twins["row_hash"]
-    made["other_check"] = twins["row_check"]
-    made["twin_split"] = twins["split"]
-    made["twin_label_digest"] = twins["label_digest"]
+    made["other_hash"] = keepers["row_hash"]
+    made["other_check"] = keepers["row_check"]
+    made["keeper_split"] = keepers["split"]
+    made["keeper_label_digest"] = keepers["label_digest"]
     made["difference"] = differences
-    made["is_leak"] = candidates["split"] != twins["split"]
+    made["is_leak"] = candidates["split"] != keepers["split"]
     return made
 
 

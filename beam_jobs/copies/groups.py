@@ -19,7 +19,7 @@ MEMBERS = Stream("group members")
 BANDS = Stream("bands")
 # By row.
 OPEN = Stream("open")  # Rows that may yet have to give way.
-CLAIMS = Stream("claims")  # Matches that are sent to their twins, and hold only if those stay.
+CLAIMS = Stream("claims")  # Matches that are sent to their keepers, and hold only if those stay.
 
 _BAND = np.dtype([*pointers.HASHES, ("row_check", "<u8")])  # Its `check` is the row's hash.
 _ROWS_AT_ONCE = 1 << 10
@@ -41,11 +41,11 @@ def drop_equals(likeness: Likeness, groups: Range) -> Iterator[Sent]:
     for chunk in groups.chunks(MEMBERS):
         is_copy = np.zeros(len(chunk), bool)
         for places, theirs in _with_heads(chunk, heads):
-            ours, twins = chunk.take(places), heads.take(theirs)
-            fits = (ours["split"] == twins["split"]) & ours["is_new"] & ~_are_same(ours, twins)
-            fits &= (ours["signature"] == twins["signature"]).all(axis=1)
+            ours, keepers = chunk.take(places), heads.take(theirs)
+            fits = (ours["split"] == keepers["split"]) & ours["is_new"] & ~_are_same(ours, keepers)
+            fits &= (ours["signature"] == keepers["signature"]).all(axis=1)
             is_copy[places[fits]] = True
-            yield MATCHES, entries.matches_of(ours.compress(fits), twins.compress(fits), 0)
+            yield MATCHES, entries.matches_of(ours.compress(fits), keepers.compress(fits), 0)
         others = chunk.compress(~is_copy)
         for start in range(0, len(others), _ROWS_AT_ONCE):
             yield BANDS, _bands(likeness, others[start : start + _ROWS_AT_ONCE])
@@ -128,11 +128,11 @@ def _compared(
     for places, theirs in _with_heads(chunk, heads):
         is_needed = may_stay[theirs] | ~is_open[places] | (chunk["row_hash"][places] == heads["row_hash"][theirs])
         places, theirs = places[is_needed], theirs[is_needed]
-        ours, twins = chunk.take(places), heads.take(theirs)
-        is_behind[places[_are_same(ours, twins)]] = False
-        is_near, differences = likeness.compare(ours["signature"], twins["signature"])
-        is_near &= entries.gives_way(ours, twins, is_behind[places])
+        ours, keepers = chunk.take(places), heads.take(theirs)
+        is_behind[places[_are_same(ours, keepers)]] = False
+        is_near, differences = likeness.compare(ours["signature"], keepers["signature"])
+        is_near &= entries.gives_way(ours, keepers, is_behind[places])
         is_open[places[is_near]] = True
         is_claim = is_near & may_stay[theirs]
-        matches.append(entries.matches_of(ours.compress(is_claim), twins.compress(is_claim), differences[is_claim]))
+        matches.append(entries.matches_of(ours.compress(is_claim), keepers.compress(is_claim), differences[is_claim]))
     return is_open, pointers.joined(matches)

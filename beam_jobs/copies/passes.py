@@ -1,6 +1,6 @@
 """Phases that read entries a range of hashes at a time, and send others on to any hash.
 
-Unlike a join, a pass never holds its whole range, since a million rows can share one band or one twin.
+Unlike a join, a pass never holds its whole range, since a million rows can share one band or one keeper.
 """
 
 import dataclasses

@@ -89,7 +89,7 @@ def _key_pairs(bucket: Bucket, first: np.ndarray, second: np.ndarray) -> list[tu
 
 
 def _count_conflicts(bucket: Bucket, split: str, rows: np.ndarray, matches: np.ndarray) -> None:
-    differ = np.flatnonzero(rows["label_digest"] != matches["twin_label_digest"])
+    differ = np.flatnonzero(rows["label_digest"] != matches["keeper_label_digest"])
     listed = differ[: dedupe.CONFLICTS_LISTED]
     examples = _key_pairs(bucket, matches[listed], rows[listed])
     dedupe.count_conflicts(bucket.tally, split, len(differ), rows["hash"][listed], examples)
@@ -97,7 +97,7 @@ def _count_conflicts(bucket: Bucket, split: str, rows: np.ndarray, matches: np.n
 
 def _count_overlaps(bucket: Bucket, split: str, rows: np.ndarray, matches: np.ndarray, names: list[str]) -> None:
     for other in names:
-        places = np.flatnonzero(matches["twin_split"] == entries.code_of(other))
+        places = np.flatnonzero(matches["keeper_split"] == entries.code_of(other))
         shown = places[: dedupe.EXAMPLES_SHOWN]
         examples = _key_pairs(bucket, rows[shown], matches[shown])
         dedupe.count_overlaps(bucket.tally, split, other, len(places), rows["hash"][shown], examples)

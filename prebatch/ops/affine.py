@@ -1,4 +1,4 @@
-"""Affine warps: their matrices, and their pixels by Pillow's rules. prebatch/native/warp.h is the twin of those.
+"""Affine warps: their matrices, and their pixels by Pillow's rules. prebatch/native/warp.h does the same in C.
 
 A pixel (x, y) covers the square from that point to (x + 1, y + 1). A matrix takes the output's points to the input's.
 """

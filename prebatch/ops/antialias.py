@@ -1,4 +1,4 @@
-"""Pillow's and PyTorch's resizing, whose filter widens as an image shrinks. prebatch/native/antialias.h is its twin.
+"""Pillow's and PyTorch's resizing, whose filter widens as an image shrinks. prebatch/native/antialias.h has it in C.
 
 uint8 goes across and then down, and is rounded after each, as in Pillow. Its weights are whole numbers, so that every
 sum is exact in float32, in whatever order a library adds.

@@ -26,7 +26,7 @@ def fresh(rng):
 
 
 def matched(folder, rows, drops_leaks=True, at_once=50):
-    """`rows` are (split, key, is_new, signature). Gives pairs of their numbers: a row and its twin."""
+    """`rows` are (split, key, is_new, signature). Gives pairs of their numbers: a row and its keeper."""
 
     def sent():
         for start in range(0, len(rows), at_once):
@@ -81,10 +81,10 @@ def test_each_row_stays_unless_it_is_near_to_one_that_stays(tmp_path, monkeypatc
     pairs = matched(tmp_path, rows, drops_leaks)
 
     stay, leaks = staying_by_definition(rows, drops_leaks)
-    dropped = {row for row, twin in pairs if drops_leaks or rows[row][0] == rows[twin][0]}
+    dropped = {row for row, keeper in pairs if drops_leaks or rows[row][0] == rows[keeper][0]}
     assert set(range(len(rows))) - dropped == stay
     assert {row for row, _ in pairs} - dropped == leaks
-    assert all(twin in stay or (rows[row][3] == rows[twin][3]).all() for row, twin in pairs)
+    assert all(keeper in stay or (rows[row][3] == rows[keeper][3]).all() for row, keeper in pairs)
 
 
 def test_a_flood_of_copies_leaves_the_least_key_and_is_never_held_whole(tmp_path, monkeypatch):

@@ -11,19 +11,19 @@ from prebatch.table.files import HASH_PAIR, Files
 from prebatch.table.state import Purpose, RowSet, State
 from prebatch.writer import pointers
 
-Twin = tuple[str | None, str | None]  # Its key and its split.
+Keeper = tuple[str | None, str | None]  # Its key and its split.
 
 _UNKNOWN = np.iinfo(np.int64).max
 _OTHER_SPLIT = 1 << 16  # More than any difference between signatures.
 
 
-def of_rows(files: Files, state: State, row_set: RowSet, places: np.ndarray, reasons: np.ndarray) -> list[Twin]:
+def of_rows(files: Files, state: State, row_set: RowSet, places: np.ndarray, reasons: np.ndarray) -> list[Keeper]:
     """For each of these rows that was dropped as a copy: an equal row, or else the nearest.
 
     One in its own split comes first, except for a row that was dropped as `in_evaluation`.
     """
-    twins: list[Twin] = [(None, None)] * len(places)
-    search = _TwinSearch(files, state, row_set, places, reasons)
+    keepers: list[Keeper] = [(None, None)] * len(places)
+    search = _KeeperSearch(files, state, row_set, places, reasons)
     if DIGESTS in row_set.arrays:
         search.look_for_equal()
     if SIGNATURES in row_set.arrays:
@@ -33,12 +33,12 @@ def of_rows(files: Files, state: State, row_set: RowSet, places: np.ndarray, rea
         copies = np.flatnonzero((search.owners == number) & (search.ranks < _UNKNOWN))
         if len(copies):
             for copy, key in zip(copies.tolist(), files.keys(stored, search.rows[copies]), strict=True):
-                twins[copy] = key, stored.source
-    return twins
+                keepers[copy] = key, stored.source
+    return keepers
 
 
-class _TwinSearch:
-    """The best twin so far of each row: its rank, the number of its row set, and its place there."""
+class _KeeperSearch:
+    """The best keeper so far of each row: its rank, the number of its row set, and its place there."""
 
     def __init__(self, files: Files, state: State, row_set: RowSet, places: np.ndarray, reasons: np.ndarray) -> None:
         self._files = files
@@ -60,7 +60,7 @@ class _TwinSearch:
             self._offer(copies[ours], number, rows[theirs], np.zeros(len(ours), np.int64))
 
     def look_for_near(self, most: int | None) -> None:
-        """For the copies that have no twin yet. `most` is how many stored rows with one band are compared."""
+        """For the copies that have no keeper yet. `most` is how many stored rows with one band are compared."""
         copies = np.flatnonzero(np.isin(self._reasons, REASONS) & (self.ranks == _UNKNOWN))
         if not len(copies):
             return
@@ -71,10 +71,10 @@ class _TwinSearch:
                 self._offer(copies[ours], number, rows[theirs], differences.astype(np.int64))
 
     def _stored(self, array: str) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-        """The entries of rows that can be twins, with their row set's number and their places in it."""
+        """The entries of rows that can be keepers, with their row set's number and their places in it."""
         for number, stored in enumerate(self._state.primary):
-            may_have_twins = stored.source == self._row_set.source or stored.purpose == Purpose.EVALUATION
-            if may_have_twins and array in stored.arrays:
+            may_have_keepers = stored.source == self._row_set.source or stored.purpose == Purpose.EVALUATION
+            if may_have_keepers and array in stored.arrays:
                 is_kept = ~self._files.removed(stored)
                 for rows, chunk in self._files.chunks(stored.arrays[array]):
                     yield number, rows.start + np.flatnonzero(is_kept[rows]), chunk.compress(is_kept[rows])
