@@ -86,9 +86,8 @@ def _of_list(files: Files, state: State, row_set: RowSet, with_training: bool) -
     for places in _stretches(is_listed | is_removed):
         batch = reader.take(places, ["key", "reason", "file", "is_bad", "is_for_training"])
         kept = keepers.of_rows(files, state, row_set, places, batch["reason"])
-        for place, keeper, key, reason, file, is_bad, is_for_training in zip(
-            places, kept, *batch.values(), strict=True
-        ):
+        records = zip(places, kept, *batch.values(), strict=True)
+        for place, keeper, key, reason, file, is_bad, is_for_training in records:
             if is_removed[place]:
                 yield DroppedRecord(row_set.source, key, REMOVED)
             elif is_bad:

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -120,7 +121,7 @@ class Staged:
 
     def plus(self, others: Iterable["Staged"]) -> "Staged":
         total = Staged()
-        for part in (part for parts in ([self], others) for part in parts):
+        for part in itertools.chain([self], others):
             for stream, runs in part.runs.items():
                 total.runs.setdefault(stream, []).extend(runs)
             for stream, (spec, key) in part.specs.items():
@@ -132,7 +133,7 @@ class Staged:
     def files(self) -> dict[int, int]:
         """All that hold its runs or their rows, each with the bytes that it must have."""
         ends: dict[int, int] = {}
-        for run in (run for runs in self.runs.values() for run in runs):
+        for run in itertools.chain.from_iterable(self.runs.values()):
             for file, end in [(run.file, run.end), *run.row_files[["file", "end"]].tolist()]:
                 ends[file] = max(end, ends.get(file, 0))
         return ends

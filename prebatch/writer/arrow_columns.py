@@ -40,7 +40,8 @@ def flattened(name: str, values: pa.Array) -> Iterator[tuple[str, pa.Array]]:
 
 def is_nested(kind: pa.DataType) -> bool:
     """Whether it is lists of lists of numbers whose type leaves the length of an inner one open."""
-    levels, leaf = [], kind
+    levels = []
+    leaf = kind
     while is_list(leaf):
         levels.append(pa.types.is_fixed_size_list(leaf))
         leaf = leaf.value_type
@@ -54,11 +55,14 @@ def has_nested(fields: Iterable[pa.Field]) -> bool:
 
 def nested_shapes(batches: Iterable[pa.RecordBatch]) -> dict[str, tuple[int, ...]]:
     """For each column that `is_nested`: the shape of its first filled row, with -1 first if the rows' lengths vary."""
-    items, lengths = dict[str, tuple[int, ...]](), collections.defaultdict[str, set[int]](set)
+    items: dict[str, tuple[int, ...]] = {}
+    lengths = collections.defaultdict[str, set[int]](set)
     for batch in batches:
         columns = zip(batch.schema, batch.columns, strict=True)
         inner = (pair for field, values in columns if has_nested([field]) for pair in flattened(field.name, values))
-        for name, values in (pair for pair in inner if is_nested(pair[1].type)):
+        for name, values in inner:
+            if not is_nested(values.type):
+                continue
             lengths[name].update(pc.unique(values.value_lengths().drop_null()).to_pylist())
             if not all(items.get(name, (0,))):
                 items[name] = _shape_of_first(values.flatten())
@@ -75,11 +79,13 @@ def _shape_of_first(values: pa.Array) -> tuple[int, ...]:
 
 def first_misfit(values: pa.Array, shape: tuple[int, ...]) -> int | None:
     """The first row of lists of lists that has another shape."""
-    owners, wrong = np.arange(len(values)), list[int]()
+    owners = np.arange(len(values))
+    wrong: list[int] = []
     for size in shape:
         lengths = values.value_lengths().to_numpy()
         wrong += owners[lengths != size][:1].tolist() if size != ANY_LENGTH else []
-        owners, values = np.repeat(owners, lengths), values.flatten()
+        owners = np.repeat(owners, lengths)
+        values = values.flatten()
     return min(wrong, default=None)
 
 

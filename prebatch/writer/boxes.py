@@ -21,7 +21,8 @@ def as_corners(example: Example, roles: Mapping[str, str]) -> Example:
     for name in named_in(roles):
         if name not in example:
             continue
-        values, is_list = np.asarray(example[name]), isinstance(example[name], Ragged)
+        values = np.asarray(example[name])
+        is_list = isinstance(example[name], Ragged)
         if is_list and values.ndim == 1 and len(values) % 4 == 0:  # Records hold boxes as one flat list.
             values = values.reshape(-1, 4)
         corners = objects.to_corners(name, values, roles[name], _image_size(example, roles))

@@ -111,7 +111,8 @@ def _in_order(classes: Any) -> list[Any]:
     if is_unordered or not is_list:
         raise UsageError(f"classes must be a list of class names in label order, not {classes!r:.80}.")
     if hasattr(classes, "to_dict") and hasattr(classes, "index"):  # A pandas Series.
-        index, places = list(classes.index), list(range(len(classes)))
+        index = list(classes.index)
+        places = list(range(len(classes)))
         if index != places and set(index) == set(places):
             raise UsageError(
                 "classes is a Series whose index and order number the classes differently. Pass `.to_dict()` for "

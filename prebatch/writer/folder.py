@@ -55,7 +55,8 @@ def published(output: str) -> Published:
     Example:
         is_empty = folder.published("/data/photos").checksum is None
     """
-    url, latest = storage.join(output, manifests.FILE_NAME), (b"", "")
+    url = storage.join(output, manifests.FILE_NAME)
+    latest = (b"", "")
 
     def read() -> Published:
         nonlocal latest

@@ -34,7 +34,9 @@ def write_file(
 def _in_blocks(rows: Iterable[pa.RecordBatch], edges: np.ndarray, spec: Spec) -> Iterator[pa.RecordBatch]:
     """Ends a record batch at the first edge of a stored batch at which it is full."""
     held: list[pa.RecordBatch] = []
-    schema, place, size = arrow_schema(spec), 0, 0
+    schema = arrow_schema(spec)
+    place = 0
+    size = 0
     for given in rows:
         batch = pa.record_batch([given[name] for name in schema.names], schema)
         if place + len(batch) > edges[-1]:
@@ -47,7 +49,8 @@ def _in_blocks(rows: Iterable[pa.RecordBatch], edges: np.ndarray, spec: Spec) ->
             size += _bytes(part)
             if place == edge and (size >= BLOCK_BYTES or place == edges[-1]):
                 yield pa.concat_batches(held)  # A copy, without the neighbours that a slice would write as padding.
-                held, size = [], 0
+                held = []
+                size = 0
     if place != edges[-1]:
         raise ValueError(f"A group was given {place} of its segment's {edges[-1]} rows.")
 

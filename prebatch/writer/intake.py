@@ -35,7 +35,9 @@ class Intake:
         is_numbered: bool = True,
         roles: Mapping[str, str] | None = None,
     ) -> None:
-        self._split, self._is_numbered, self._roles = split, is_numbered, roles or {}
+        self._split = split
+        self._is_numbered = is_numbered
+        self._roles = roles or {}
         self._encoders = {name: encoders.encoder(setting) for name, setting in codecs.items()}
         self._works_on_examples = bool(self._encoders or boxes.named_in(self._roles))
         self._labels = Labels(classes) if classes else None
@@ -73,7 +75,8 @@ class Intake:
                 self._first = spec, self._name(self._count, example), "key" in example
                 self._untyped = {name for name, value in example.items() if rows.is_untyped(value)}
             first = self._first
-            for name in [name for name in self._untyped if name in example and not rows.is_untyped(example[name])]:
+            now_typed = [name for name in self._untyped if name in example and not rows.is_untyped(example[name])]
+            for name in now_typed:
                 self._settle(name, spec[name], own[name], first[0])
             rows.check_same(first[0], spec, first[1], "this row")
             if first[2] != ("key" in example):
@@ -93,7 +96,9 @@ class Intake:
                 example[name] = Ragged(value.values[:0])
 
     def flush(self) -> list[pa.RecordBatch]:
-        held, self._held, self._held_bytes = self._held, [], 0
+        held = self._held
+        self._held = []
+        self._held_bytes = 0
         self._untyped.clear()
         if not held or not self._first:
             return []
@@ -173,7 +178,8 @@ class Intake:
             with self._blaming(self._count, what=f"Column {name!r}, in this or a later row: "):
                 flat += arrow_columns.flattened(name, values)
         for name, values in flat:
-            with self._blaming(self._count + ((missing := rows.first_missing(values)) or 0)):
+            missing = rows.first_missing(values)
+            with self._blaming(self._count + (missing or 0)):
                 if missing is not None:
                     raise InputError(f"Column {name!r} has no value. Fill it, or leave the row out.")
                 if columns.setdefault(name, values) is not values:
@@ -215,7 +221,8 @@ class Intake:
         if column.dtype == "bool":
             return given
         coded = pc.dictionary_encode(typed["label"].cast(pa.float32()) if column.dtype == "float16" else typed["label"])
-        numbers, firsts = [], np.unique(coded.indices, return_index=True)[1]
+        numbers = []
+        firsts = np.unique(coded.indices, return_index=True)[1]
         for label, row in zip(coded.dictionary.to_pylist(), firsts.tolist(), strict=True):
             with self._blaming(self._count + row):
                 numbers.append(labels.of_value(label))
@@ -237,7 +244,8 @@ class Intake:
 
 def _start(batches: Iterator[pa.RecordBatch], is_in_memory: bool) -> collections.deque[pa.RecordBatch]:
     """Takes the batches that show the shape of lists of lists: all of a table, or a stream's first."""
-    taken, size = collections.deque[pa.RecordBatch](), 0
+    taken = collections.deque[pa.RecordBatch]()
+    size = 0
     for batch in batches:
         taken.append(batch)
         size += 0 if is_in_memory else batch.nbytes

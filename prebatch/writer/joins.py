@@ -35,7 +35,9 @@ class Bucket:
     ) -> None:
         self.entries = entries  # Has every stream, even if it is empty here.
         self.tally = Tally()
-        self._staging, self._specs, self._file = staging, specs, file
+        self._staging = staging
+        self._specs = specs
+        self._file = file
 
     def drop(self, split: str, rows: np.ndarray, reason: str, is_for_training: bool = False) -> None:
         """Adds staged rows of a split to its dropped records."""
@@ -160,7 +162,8 @@ class Join:
     def tasks(self, staged: Staged) -> list[JoinTask]:
         if not (planned := buckets(staged, sorted(filter(self.rules.reads, staged.runs)))):
             return []
-        specs, overview = {stream: spec for stream, (spec, _) in staged.specs.items()}, self.rules.overview(staged)
+        specs = {stream: spec for stream, (spec, _) in staged.specs.items()}
+        overview = self.rules.overview(staged)
         return [JoinTask(bucket, specs, overview, bucket.size) for bucket in planned]
 
     def run(self, task: JoinTask, report: Report) -> Staged:

@@ -56,7 +56,8 @@ def _folder_lock(folder: str) -> Iterator[bool]:
         raise UsageError(f"The output must be a folder, but {folder} is a file.")
     is_new = not os.path.exists(folder)
     os.makedirs(folder, exist_ok=True)
-    descriptor, process = os.open(folder, os.O_RDONLY), os.getpid()
+    descriptor = os.open(folder, os.O_RDONLY)
+    process = os.getpid()
     _locked_descriptors.add(descriptor)
     try:
         try:
@@ -82,7 +83,8 @@ def _folder_lock(folder: str) -> Iterator[bool]:
 @contextlib.contextmanager
 def _lease(output: str, run: str) -> Iterator[Callable[[], bool]]:
     """Each writer leaves a file and then looks for another's, so of two that start together one sees the other."""
-    url, ended = storage.join(output, STAGING, run, "lease"), threading.Event()
+    url = storage.join(output, STAGING, run, "lease")
+    ended = threading.Event()
     process = os.getpid()
     holder = json.dumps([machine(), process]).encode()
 

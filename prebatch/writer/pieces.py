@@ -44,7 +44,8 @@ class PieceWriter(contextlib.ExitStack):
     def __init__(self, staging: Staging, ranges: int = 1) -> None:
         super().__init__()
         self.staged = Staged()
-        self._staging, self._ranges = staging, ranges
+        self._staging = staging
+        self._ranges = ranges
         self.file = self.enter_context(staging.writing())
         self._range_files: dict[tuple[Stream, int], BlockWriter] = {}
         self._schemas: dict[Stream, pa.Schema] = {}
@@ -126,7 +127,8 @@ class PieceWriter(contextlib.ExitStack):
         while self._waiting:
             stream, waiting = self._waiting.popitem()
             self._placed[stream] += (write_blocks(self.file, *step) for step in _merged(waiting))
-        self._held_bytes, repeated = 0, {}
+        self._held_bytes = 0
+        repeated = {}
         for stream, arrays in self._placed.items():
             ordered = pointers.in_order(pointers.joined(arrays))
             self.staged.runs[stream] = [runs.write(self.file, ordered, low, high)]
@@ -134,7 +136,8 @@ class PieceWriter(contextlib.ExitStack):
                 repeated[stream] = ordered[repeats][:1]
         self._placed.clear()
         self.close()
-        for stream, pointer in repeated.items():  # Found again later, but a flood of one key must not get that far.
+        if repeated:  # Found again later, but a flood of one key must not get that far.
+            stream, pointer = next(iter(repeated.items()))
             raise duplicate_key(keys_of(self._staging, pointer, self._schemas[stream])[0], stream.name)
         return self.staged
 
@@ -194,12 +197,11 @@ def fetch(
     files, file_numbers = _distinct(wanted["file"].astype(np.int64))
     blocks, owners = _distinct(file_numbers.astype(np.int64) << _OFFSET_BITS | wanted["offset"].astype(np.int64))
     order = np.argsort(blocks)
-    owners, length = np.argsort(order)[owners], np.empty(len(blocks), np.int64)
-    file, offset, length[owners] = (
-        files[blocks[order] >> _OFFSET_BITS],
-        blocks[order] % (1 << _OFFSET_BITS),
-        wanted["length"],
-    )
+    owners = np.argsort(order)[owners]
+    length = np.empty(len(blocks), np.int64)
+    file = files[blocks[order] >> _OFFSET_BITS]
+    offset = blocks[order] % (1 << _OFFSET_BITS)
+    length[owners] = wanted["length"]
     apart = np.flatnonzero((np.diff(file) != 0) | (np.diff(offset) - length[:-1] > _GAP_BYTES)) + 1
     places = list(zip(offset.tolist(), length.tolist(), strict=True))
 
@@ -224,7 +226,8 @@ def _merged(waiting: list[tuple[pa.RecordBatch, np.ndarray]]) -> Iterator[tuple[
     counts = [len(rows) for rows, _ in waiting]
     row_pointers = pointers.joined([row_pointers for _, row_pointers in waiting])
     order = pointers.shuffle_order(row_pointers)
-    row_pointers, owners = row_pointers.take(order), np.repeat(np.arange(len(counts)), counts)[order]
+    row_pointers = row_pointers.take(order)
+    owners = np.repeat(np.arange(len(counts)), counts)[order]
     within = order - (np.cumsum(counts) - counts)[owners]
     for step in _steps(row_pointers, 1):
         used, numbers = _distinct(owners[step])
@@ -234,7 +237,8 @@ def _merged(waiting: list[tuple[pa.RecordBatch, np.ndarray]]) -> Iterator[tuple[
 def _picked(batches: list[pa.RecordBatch], owners: np.ndarray, rows: np.ndarray) -> pa.RecordBatch:
     """Row `rows[i]` of `batches[owners[i]]`. Batches are sorted, so each gives rows that lie together."""
     rows = rows.astype(np.int64)
-    starts, stops = np.full(len(batches), np.iinfo(np.int64).max), np.zeros(len(batches), np.int64)
+    starts = np.full(len(batches), np.iinfo(np.int64).max)
+    stops = np.zeros(len(batches), np.int64)
     np.minimum.at(starts, owners, rows)
     np.maximum.at(stops, owners, rows + 1)
     sizes = stops - starts
@@ -261,4 +265,6 @@ def _steps(row_pointers: np.ndarray, multiple: int) -> list[slice]:
 
 
 def _block_bytes(rows: pa.RecordBatch) -> int:
-    return max(BLOCK_BYTES, _BYTES_A_COLUMN * rows.num_columns * (rows.num_columns > 64))
+    if rows.num_columns <= 64:
+        return BLOCK_BYTES
+    return max(BLOCK_BYTES, _BYTES_A_COLUMN * rows.num_columns)

@@ -47,7 +47,8 @@ def of_digests(digests: Iterable[bytes], kind: np.dtype) -> np.ndarray:
 def of_rows(batch: pa.RecordBatch, seed: int, kind: np.dtype = POINTER) -> np.ndarray:
     """Pointers that still lack the rows' places. `kind` may add fields to `POINTER`."""
     row_pointers = hashed(batch["key"], seed, kind)
-    row_pointers["size"], row_pointers["label"] = rows.sizes(batch), NO_LABEL
+    row_pointers["size"] = rows.sizes(batch)
+    row_pointers["label"] = NO_LABEL
     if "label" in batch.schema.names and pa.types.is_integer(batch["label"].type):
         labels = batch["label"].to_numpy()
         row_pointers["label"] = np.where(labels == labels.astype(np.int32), labels, np.int32(NO_LABEL))

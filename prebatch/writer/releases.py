@@ -33,7 +33,8 @@ def planned(staging: Staging, parts: Sequence[tuple[Sequence[Run], Sequence[Span
         return []
     files, first, last = _readers(parts)
     step = max(count // _STEPS, 1)
-    first, last = first // step * step, (last // step + 1) * step - 1
+    first = first // step * step
+    last = (last // step + 1) * step - 1
     ranges = np.unique(np.column_stack([first, last])[last < count - 1], axis=0).tolist()
     if not ranges:
         return []
@@ -46,16 +47,21 @@ def planned(staging: Staging, parts: Sequence[tuple[Sequence[Run], Sequence[Span
 
 def _readers(parts: Sequence[tuple[Sequence[Run], Sequence[Span]]]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each file, with the first and the last task that reads it."""
-    files, firsts, lasts, tasks_before = [], [], [], 0
+    files = []
+    firsts = []
+    lasts = []
+    tasks_before = 0
     for runs, spans in parts:
-        ordered, span_rows = cuts.in_order(runs), spans[0].size
+        ordered = cuts.in_order(runs)
+        span_rows = spans[0].size
         for run, rank in zip(ordered, itertools.accumulate((run.entries for run in ordered), initial=0), strict=False):
             files.append(np.append(run.row_files["file"], np.uint64(run.file)))
             firsts.append(tasks_before + (rank + np.append(run.row_files["first"], 0)) // span_rows)
             lasts.append(tasks_before + (rank + np.append(run.row_files["last"], run.entries - 1)) // span_rows)
         tasks_before += len(spans)
     distinct, owners = np.unique(np.concatenate(files), return_inverse=True)
-    first, last = np.full(len(distinct), tasks_before), np.zeros(len(distinct), np.int64)
+    first = np.full(len(distinct), tasks_before)
+    last = np.zeros(len(distinct), np.int64)
     np.minimum.at(first, owners, np.concatenate(firsts))
     np.maximum.at(last, owners, np.concatenate(lasts))
     return distinct, first, last

@@ -140,7 +140,8 @@ class _Saved:
             return after
         used_up = reached.state.files().keys() - state.files().keys() if isinstance(reached.state, Staged) else set()
         is_deleted_now = getattr(self.phase, "rewrites_rows", False)
-        staged, spent = receipts.staged_to_json(state), [*reached.spent, *(() if is_deleted_now else used_up)]
+        staged = receipts.staged_to_json(state)
+        spent = [*reached.spent, *(() if is_deleted_now else used_up)]
         token = receipts.name_of(staged)
         receipts.write(self.snapshot, {"staged": staged, "token": token, "spent": spent})
         if is_deleted_now:

@@ -60,7 +60,8 @@ def is_untyped(value: Any) -> bool:
 
 
 def _type_empty_lists(examples: Sequence[Example]) -> None:
-    for name in (name for name, value in examples[0].items() if isinstance(value, Ragged)):
+    ragged = [name for name, value in examples[0].items() if isinstance(value, Ragged)]
+    for name in ragged:
         lists = [example[name] for example in examples if isinstance(example.get(name), Ragged)]
         model = next((one for one in lists if not is_untyped(one)), lists[0])
         for example in examples:
@@ -110,7 +111,8 @@ def to_examples(rows: pa.RecordBatch) -> Iterator[Example]:
 
 def from_table(table: pa.Table) -> pa.RecordBatch:
     """Gives each Arrow column its stored type, without touching rows one by one."""
-    spec, arrays = {}, []
+    spec = {}
+    arrays = []
     for name in sorted(table.column_names, key=_key_first):
         values = table[name].combine_chunks()
         if pa.types.is_dictionary(values.type):
@@ -210,13 +212,16 @@ def _conform(name: str, values: pa.Array) -> tuple[Column, pa.Array]:
         return column, column.list_to_arrow(item.to_numpy(items), edges_of(values.value_lengths().to_numpy()))
     if kind == pa.bool8():
         values = values.storage.cast(pa.bool_())
-    count, shape = len(values), []
+    count = len(values)
+    shape = []
     if isinstance(kind, pa.FixedShapeTensorType):
         if kind.permutation and kind.permutation != sorted(kind.permutation):
             raise InputError(f"Column {name!r} holds tensors with permuted axes. Make them contiguous first.")
-        shape, values = kind.shape, values.storage.flatten()
+        shape = kind.shape
+        values = values.storage.flatten()
     while pa.types.is_fixed_size_list(values.type):
-        shape, values = [*shape, values.type.list_size], values.flatten()
+        shape = [*shape, values.type.list_size]
+        values = values.flatten()
     flat = values.to_numpy(zero_copy_only=False)
     column = Column(_number_type(name, flat), tuple(shape))
     return column, column.to_arrow(flat.reshape(count, *shape))

@@ -67,7 +67,8 @@ class Section(NamedTuple):
 
 
 def write(file: BlockWriter, ordered: np.ndarray, low: int = 0, high: int = pointers.HASH_END) -> Run:
-    offset, ordered = file.size, np.ascontiguousarray(ordered)
+    offset = file.size
+    ordered = np.ascontiguousarray(ordered)
     for start in range(0, len(ordered), BLOCK_ENTRIES):
         file.append(ordered[start : start + BLOCK_ENTRIES].view(np.uint8))
     if not low <= int(ordered["hash"][0]) <= int(ordered["hash"][-1]) < high:
@@ -86,8 +87,10 @@ def _row_files(own: BlockWriter, entries: np.ndarray) -> np.ndarray:
     if not len(places):
         return _NO_ROW_FILES
     encoded = pa.array(entries["file"][places]).dictionary_encode()  # Hashing beats the sort of `np.unique`.
-    owners, files = encoded.indices.to_numpy().astype(np.intp), np.zeros(len(encoded.dictionary), ROW_FILE)
-    files["file"], files["first"] = encoded.dictionary.to_numpy(), len(entries)
+    owners = encoded.indices.to_numpy().astype(np.intp)
+    files = np.zeros(len(encoded.dictionary), ROW_FILE)
+    files["file"] = encoded.dictionary.to_numpy()
+    files["first"] = len(entries)
     np.maximum.at(files["end"], owners, (entries["offset"] + entries["length"])[places].astype(np.int64))
     np.minimum.at(files["first"], owners, places)
     np.maximum.at(files["last"], owners, places)
@@ -112,19 +115,22 @@ def by_range(runs: Sequence[Run], ranges: Sequence[tuple[int, int]]) -> list[lis
 
 def in_groups(sections: Sequence[Section], entries: int) -> Iterator[list[Section]]:
     """Each group ends with the section by which it has that many `entries`."""
-    group, count = [], 0
+    group = []
+    count = 0
     for section in sections:
         group.append(section)
         count += section.stop - section.start
         if count >= entries:
             yield group
-            group, count = [], 0
+            group = []
+            count = 0
     if group:
         yield group
 
 
 def read(staging: Staging, section: Section) -> np.ndarray:
-    width, first = section.kind.itemsize, section.start // BLOCK_ENTRIES * BLOCK_ENTRIES
+    width = section.kind.itemsize
+    first = section.start // BLOCK_ENTRIES * BLOCK_ENTRIES
     blocks = [
         (
             section.offset + start * width + start // BLOCK_ENTRIES * CHECKSUM_BYTES,

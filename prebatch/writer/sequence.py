@@ -40,6 +40,7 @@ def _lay_out(stored_batches: dict[str, int | None], shard_bytes: int, may_be_emp
             raise InputError(f"The split {name} has no rows, so nothing was written.")
         if staged.count(Stream(PART, name)) != staged.records.kept[name]:
             raise lost_rows(name)
-        runs, (spec, _) = staged.runs[Stream(PART, name)], staged.specs[Stream(ROWS, name)]
+        runs = staged.runs[Stream(PART, name)]
+        spec, _ = staged.specs[Stream(ROWS, name)]
         cuts[name] = Cut.of(name, runs, spec, stored_batch=stored_batch, shard_bytes=shard_bytes)
     return Layout(staged, cuts)

@@ -98,7 +98,10 @@ def _small_ones_joined(parts: Iterable[_Bytes]) -> Iterator[_Bytes]:
         waiting.append(part)
         size += len(part)
         if size >= _CHUNK_BYTES:
-            yield from waiting if size > 2 * _CHUNK_BYTES else [b"".join(waiting)]
+            if size > 2 * _CHUNK_BYTES:
+                yield from waiting
+            else:
+                yield b"".join(waiting)
             waiting.clear()
             size = 0
     if waiting:
@@ -107,7 +110,8 @@ def _small_ones_joined(parts: Iterable[_Bytes]) -> Iterator[_Bytes]:
 
 def _buffer_places(spec: Spec) -> tuple[int, list[int]]:
     """How many buffers a message lists, and which of them the index points at."""
-    count, wanted = 0, []
+    count = 0
+    wanted = []
     for column in spec.values():
         own = len(pa.nulls(0, column.arrow_type()).buffers())
         wanted += [count + own - 1] if column.is_fixed_width else [count + 1, count + own - 1]
@@ -117,7 +121,8 @@ def _buffer_places(spec: Spec) -> tuple[int, list[int]]:
 
 def _footer(schema: pa.Schema, blocks: np.ndarray) -> bytes:
     """That of a file with as many empty record batches, with our places written over theirs."""
-    sink, empty = pa.BufferOutputStream(), pa.record_batch([pa.nulls(0, kind) for kind in schema.types], schema)
+    sink = pa.BufferOutputStream()
+    empty = pa.record_batch([pa.nulls(0, kind) for kind in schema.types], schema)
     with pa.ipc.new_file(sink, schema) as writer:
         for _ in blocks:
             writer.write_batch(empty)

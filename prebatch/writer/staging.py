@@ -59,7 +59,11 @@ class Staging:
 
     def has(self, files: Mapping[int, int]) -> bool:
         """Whether these files are there, each with at least that many bytes."""
-        return all((there := storage.stat(self.url(file))) and there.size >= size for file, size in files.items())
+        for file, size in files.items():
+            there = storage.stat(self.url(file))
+            if not there or there.size < size:
+                return False
+        return True
 
     def remove(self, files: Iterable[int]) -> None:
         storage.remove_all(map(self.url, files))
@@ -79,7 +83,8 @@ class Staging:
 
     def read(self, file: int, blocks: Sequence[tuple[int, int]]) -> list[memoryview]:
         """The checked content of blocks, given by rising offset and length, in one request."""
-        url, start = self.url(file), blocks[0][0]
+        url = self.url(file)
+        start = blocks[0][0]
 
         def attempt() -> list[memoryview]:
             data = memoryview(storage.read(url, start, sum(blocks[-1]) - start))

@@ -113,12 +113,15 @@ class Write:
         return resuming.once(lambda: self._saved(task), lambda: self._write_and_save(task, report))
 
     def _write(self, task: WriteTask, report: Report) -> _Result:
-        span, cut = task.span, task.span.cut
+        span = task.span
+        cut = task.span.cut
         wanted = span.pointers(self.staging)
-        spec, batches = cut.spec, _reporting(cuts.stored_batches(self.staging, cut, wanted), report)
+        spec = cut.spec
+        batches = _reporting(cuts.stored_batches(self.staging, cut, wanted), report)
         if task.extend:
             spec, batches = task.extend(spec, batches)
-        files, entries = {}, []
+        files = {}
+        entries = []
         for number, _ in enumerate(range(0, span.size, cut.shard_rows), span.first // cut.shard_rows):
             path = self.path(f"{cut.name}-{number:05d}-of-{cut.shards:05d}.arrow")
             own = itertools.islice(batches, cut.shard_rows // cut.stored_batch)
@@ -196,7 +199,8 @@ class Write:
 
     def split(self, written: Written, name: str, parts: Sequence[str]) -> tuple[Split, StoredFile]:
         """Writes the index of a split that is those parts end to end. Its accounts know of no dropped record."""
-        spec, path = written.specs[parts[0]], self.path(f"{name}.index")
+        spec = written.specs[parts[0]]
+        path = self.path(f"{name}.index")
         paths: list[str] = []
         examples = 0
 
