@@ -1,5 +1,6 @@
 """What a source is: the only code that knows a raw format. docs/building/plugins.md describes it for users."""
 
+import collections
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, TypeVar
@@ -24,6 +25,8 @@ LABELLED = "_labelled"
 
 # The reason to filter a row that the dataset's own README leaves out, and so does not count.
 NOT_DECLARED = "not_in_configuration"
+
+ALL_SPLITS = "*"  # In a plan's `counts`, for a number that the input declares only for all splits together.
 
 TAKES_BATCHES = "takes_batches"  # The attribute that `batch_filter` sets.
 
@@ -254,12 +257,13 @@ class Source(Settings):
                 raise InputError(f"{inputs[0]} and {input} have different classes. Set `classes` to a list of all.")
             if plan.attributes != plans[0].attributes:
                 raise InputError(f"{inputs[0]} and {input} describe their rows differently. Build them apart.")
+        counts = sum((collections.Counter(plan.counts) for plan in plans), collections.Counter[str]())
         return dataclasses.replace(
             plans[0],
             units=[unit for plan in plans for unit in plan.units],
             files=list(dict.fromkeys(file for plan in plans for file in plan.files)),
             warnings=list(dict.fromkeys(warning for plan in plans for warning in plan.warnings)),
-            counts={},
+            counts=dict(counts) if all(plan.counts.keys() == counts.keys() for plan in plans) else {},
         )
 
     def read(self, unit: Unit) -> Iterator[Record | Rows]:

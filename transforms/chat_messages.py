@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeGuard
 
 from prebatch.errors import BadRecordError
 from transforms.chat_templates import Message
+from transforms.json_objects import RepeatedKeyError, without_repeats
 
 USER, ASSISTANT, TOOL, SYSTEM = "user", "assistant", "tool", "system"
 
@@ -19,6 +20,7 @@ _ROLES = {
 }
 # The fields that say whether an answer is learnt, each with the value for yes.
 _WEIGHTS = {"weight": 1, "train": 1, "training": 1, "loss": 1, "masked": 0}
+_DECODER = json.JSONDecoder(object_pairs_hook=without_repeats)
 _MARKS = re.compile("[\ufdd0-\ufdd4]")
 
 
@@ -92,10 +94,12 @@ def _parsed(text: str, what: str) -> Any:
     if text in ("null", ""):
         return None
     try:
-        value = json.loads(text)
-        value = json.loads(value or "null") if isinstance(value, str) else value
+        value = _DECODER.decode(text)
+        value = _DECODER.decode(value or "null") if isinstance(value, str) else value
         written = json.dumps(value, ensure_ascii=False)
         written.encode()
+    except RepeatedKeyError as error:
+        raise BadRecordError(f"in its {what}, {error}") from None
     except (ValueError, RecursionError):
         raise BadRecordError(f"its {what} are not valid JSON in UTF-8") from None
     _refuse_marks(written, what)

@@ -53,6 +53,8 @@ def plan(change: Change, inputs: list[str], keys: dict[str, Any], skip_stored: b
     for key, value in job.attributes.items():
         if key == coco.CATEGORY_IDS and key in change.attributes:
             change.attributes[key] = coco.joined_ids(change.classes or [], change.attributes[key], value)
+        elif key == coco.KEYPOINT_NAMES:
+            change.attributes[key] = coco.joined_keypoints(change.attributes.get(key, {}), value)
         elif key != "documents" and change.attributes.get(key, value) != value:
             raise InputError(f"The input describes its rows otherwise than the dataset does (`{key}`).")
     addition = Addition([], [], skip_stored) if job.has_positional_keys else sifting.known_keys(change, skip_stored)

@@ -18,6 +18,7 @@ from beam_jobs.launch import fingerprints
 from beam_jobs.launch.executors import RunOptions
 from beam_jobs.recipe import yaml_files
 from beam_jobs.recipe.keys import HELD_OUT
+from beam_jobs.sources.coco import appending as coco
 from beam_jobs.steps import checks
 from prebatch import storage
 from prebatch.errors import InputError, UsageError
@@ -81,6 +82,8 @@ def append(
             if not arrived.add(new.recipe, skip_stored):
                 return finishing.unchanged(change)
             _refuse_unlabelled_holdout(change)
+            if new.planned.job.keys.get("repeated_ids") == "error":
+                coco.refuse_repeated_ids(change)
             checks.enforce(new.recipe, change.warnings)
             if (rules := label_rules.of(change)).labelled and not label_rules.is_set(overrides, "labelled"):
                 lists.join(change, rules, change.added, is_whole=False)

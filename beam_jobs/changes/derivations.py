@@ -1,6 +1,6 @@
 """Keeps derived columns up to date, and never lets one hold the outputs of two models."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -65,7 +65,7 @@ def why_fixed(derivation: Derivation, column: str) -> str:
     if lineage.is_built_in(derivation):
         return built_in_columns.why_fixed(derivation, column)
     return (
-        f"The column {column!r} is derived from {', '.join(derivation.reads) or 'the keys'}, so a table cannot "
+        f"The column {column!r} is derived from {', '.join(_needed(derivation)) or 'the keys'}, so a table cannot "
         f"replace it. Change those, or the function and then run `{user_functions.command(derivation)}`."
     )
 
@@ -80,7 +80,40 @@ def _refresh_users(change: Change, derivation: Derivation, stale: dict[RowSet, n
             f"{call.function.name} gives other values than when it made {derivation.columns[0]!r}, as it does with "
             f"other weights, so nothing was changed. Run `{command}` first, so that all rows have one model's."
         )
-    derive.run(change, call, probed, {name: probed.columns[name] for name in derivation.columns}, stale)
+    asked = derive.run(change, call, probed, {name: probed.columns[name] for name in derivation.columns}, stale)
+    asked -= {*call.offered, *made_by(change, derivation.function["location"])}
+    if withheld := sorted(asked.intersection(readable(change, derivation))):
+        raise UsageError(
+            f"{call.function.name} now asks for the column {withheld[0]!r}, which it did not when it made "
+            f"{derivation.columns[0]!r}, so nothing was changed. Name all that it needs: run `{command}` with "
+            f"--set reads=[{','.join([*_needed(derivation), *withheld])}]."
+        )
+    note_reads(change, derivation, asked)
+
+
+def readable(change: Change, derivation: Derivation) -> list[str]:
+    """The columns that some of its rows have."""
+    stored = (name for row_set in row_sets_of(change, derivation) for name in row_set.columns)
+    return [*dict.fromkeys(stored), *packs.contents(change.state)]
+
+
+def made_by(change: Change, location: str) -> list[str]:
+    """The columns of the function at `location`, and those that came from them. It is never shown these."""
+    own = [name for one in change.state.derivations if one.function["location"] == location for name in one.columns]
+    return own + [name for later in downstream(change, own) for name in later.columns]
+
+
+def note_reads(change: Change, derivation: Derivation, asked: Iterable[str]) -> None:
+    """A column that the function asked for in vain counts as read, so that it runs again once that is added."""
+    own = {"key", *derivation.columns, *made_by(change, derivation.function["location"])}
+    present = set(readable(change, derivation))
+    new = set(asked).difference(own, derivation.reads)
+    derivation.reads = sorted({*derivation.reads, *new})
+    derivation.optional = sorted({*derivation.optional, *(new - present)})
+
+
+def _needed(derivation: Derivation) -> list[str]:
+    return [name for name in derivation.reads if name not in derivation.optional]
 
 
 def _refuse_other_features(change: Change, derivation: Derivation, stale: dict[RowSet, np.ndarray]) -> None:
@@ -120,7 +153,7 @@ def probe(change: Change, derivation: Derivation, call: Feeding, stale: dict[Row
 
 def refuse_absent(change: Change, derivation: Derivation, row_sets: Sequence[RowSet], advice: str) -> None:
     for row_set in row_sets:
-        for name in derivation.reads:
+        for name in _needed(derivation):
             if name not in row_set.columns and name not in packs.contents(change.state):
                 raise UsageError(
                     f"{derivation.function['location']} reads the column {name!r}, which the rows of {row_set.source} "

@@ -57,10 +57,11 @@ def derive(
     with opening.changing(dataset, RunOptions(runner_config, beam_flags, show_progress)) as change:
         new = Derivation(described, list(keys.reads), [], change.sources_of(splits) if splits else None)
         call, probed = _first_look(change, new)
-        new.reads, new.columns = [name for name in probed.reads if name != "key"], list(probed.columns)
+        new.reads = [name for name in probed.reads if name in call.offered and name != "key"]
+        new.columns = list(probed.columns)
         derivations.refuse_absent(change, new, derivations.row_sets_of(change, new), "Choose the splits with --split.")
         stale = _take_over(change, new, call, force)
-        new.reads = sorted({*new.reads, *deriver.run(change, call, probed, probed.columns, stale)} - {"key"})
+        derivations.note_reads(change, new, {*probed.reads, *deriver.run(change, call, probed, probed.columns, stale)})
         _place(change, new)
         change.set_roles(keys.roles)
         return finishing.finish(
@@ -78,18 +79,12 @@ def _keys(overrides: Mapping[str, Any]) -> DeriveKeys:
 def _first_look(change: Change, new: Derivation) -> tuple[Feeding, Probed]:
     """Runs the function on a few rows, to learn what it reads and gives. It is never shown its own columns."""
     row_sets = derivations.row_sets_of(change, new)
-    readable = [*dict.fromkeys(name for row_set in row_sets for name in row_set.columns), *packs.contents(change.state)]
+    readable = derivations.readable(change, new)
     for name in new.reads:
         if name not in readable:
             raise unknown("column in reads", name, readable)
     derivations.refuse_absent(change, new, row_sets, "Choose the splits with --split.")
-    own = [
-        name
-        for old in change.state.derivations
-        if old.function["location"] == new.function["location"]
-        for name in old.columns
-    ]
-    own += [name for later in derivations.downstream(change, own) for name in later.columns]
+    own = derivations.made_by(change, new.function["location"])
     offered = new.reads or [name for name in readable if name not in own]
     call = user_functions.new_call(change, new.function, ["key", *offered], is_watched=not new.reads)
     for row_set in row_sets:
@@ -113,7 +108,7 @@ def _take_over(change: Change, new: Derivation, call: Feeding, force: bool) -> d
                 new.sources = None
             else:
                 new.sources = list(dict.fromkeys([*old.sources, *new.sources]))
-            new.reads = sorted({*old.reads, *new.reads})
+            new.reads, new.optional = sorted({*old.reads, *new.reads}), old.optional
             change.state.derivations[change.state.derivations.index(old)] = new
             return derivations.stale_rows(change, new)
         if left_out := [row_set.source for row_set in derivations.row_sets_of(change, old) if not new.covers(row_set)]:

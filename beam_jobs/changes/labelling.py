@@ -117,7 +117,10 @@ def _warn(change: Change, earlier: LabelRules, overrides: Mapping[str, Any]) -> 
         change.warnings.append("Some rows have -1 now: they had no true label, or the build did not store it.")
     if not label_rules.is_set(overrides, "pseudo_labels"):
         return
-    change.warnings += deciding.covered({name for one in change.state.stored for name in overlays.covered(one)}, pseudo)
+    for name in deciding.covered({name for one in change.state.stored for name in overlays.covered(one)}, pseudo):
+        change.warnings.append(
+            f"The rows' own column {name!r} is hidden by that of the predictions, until you set pseudo_labels=null."
+        )
     for name, plan in change.state.splits.items():
         if lost := sum(plan.filtered.get(why, 0) for why in thresholds.REASONS):
             change.warnings.append(

@@ -34,6 +34,13 @@ class _Known(NamedTuple):
     all_stems: np.ndarray  # Each once.
 
 
+class _File(NamedTuple):
+    stem: np.uint64
+    stem_as_read: int
+    number: int  # The one that an append gave its keys, or 0.
+    path: str
+
+
 def sift(
     change: Change, new: Sequence[RowSet], dropped: Sequence[RowSet], *, skip_stored: bool, dedupes: bool
 ) -> dict[RowSet, Sifted]:
@@ -47,6 +54,10 @@ def sift(
         contents = np.concatenate([identities.contents_of(change, one, np.ones(one.rows, bool)) for one in new])
         again = _given_again(contents, known)
     earlier = _earlier_numbers(change, again)
+    emptied = _emptied_files(change, known, contents, dropped, skip_stored)
+    earlier |= {
+        stem: number for stem, number in emptied.items() if stem not in earlier and np.uint64(stem) not in again
+    }
     for row_set, own in stems.items():
         for stem, number in earlier.items():
             sifted[row_set].numbers[own == stem] = number
@@ -195,6 +206,37 @@ def _earlier_numbers(change: Change, again: np.ndarray) -> dict[int, int]:
                 for stem, key in zip(as_read.tolist(), change.files.keys(row_set, places), strict=True):
                     numbers[stem] = max(numbers.get(stem, 0), identities.number_in(key))
     return numbers
+
+
+def _emptied_files(
+    change: Change, known: _Known, contents: np.ndarray, dropped: Sequence[RowSet], skip_stored: bool
+) -> dict[int, int]:
+    """As `_earlier_numbers`, for the files of the input's `dropped` records of which no row is stored any more.
+
+    One is given again if the input has all its removed rows or, where there are none, `skip_stored` and its path.
+    """
+    paths = {file.stem_as_read: file.path for records in dropped for file in _files_of(change, records)}
+    listed = (file for records in change.state.dropped for file in _files_of(change, records)) if paths else ()
+    emptied = [file for file in listed if file.stem_as_read in paths and file.stem not in known.stems]
+    removed_stems = identities.removed_stems(change) if emptied else _NONE
+    numbers: dict[int, int] = {}
+    for file in emptied:
+        removed = known.removed[(removed_stems == file.stem) & (known.removed != 0)]
+        is_there = skip_stored and file.path == paths[file.stem_as_read]
+        if np.isin(removed, contents).all() if len(removed) else is_there:
+            numbers[file.stem_as_read] = max(numbers.get(file.stem_as_read, 0), file.number)
+    return numbers
+
+
+def _files_of(change: Change, records: RowSet) -> Iterator[_File]:
+    """Those that some dropped records came from."""
+    if records.is_positional:
+        stems = identities.stems_of(change, records)
+        places = np.sort(np.unique(stems, return_index=True)[1])
+        as_read = identities.stems_of(change, records, as_read=True)[places]
+        firsts = change.files.reader(records.segment).take(places, ["key", "file"])
+        numbers = map(identities.number_in, firsts["key"])
+        yield from map(_File, stems[places], as_read.tolist(), numbers, firsts["file"])
 
 
 def _given_again(contents: np.ndarray, known: _Known) -> np.ndarray:

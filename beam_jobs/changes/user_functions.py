@@ -81,7 +81,7 @@ def call_of(change: Change, derivation: Derivation) -> Feeding:
             f"Some rows need new values in {derivation.columns[0]!r}, so nothing was changed. {problem} "
             f"Run `{command(derivation)}` first, so that all rows have their values from the same code."
         )
-    return new_call(change, function, ["key", *derivation.reads], is_watched=False)
+    return new_call(change, function, ["key", *derivation.reads], is_watched=not function.get("reads"))
 
 
 def new_call(change: Change, function: Mapping[str, Any], offered: list[str], *, is_watched: bool) -> Feeding:

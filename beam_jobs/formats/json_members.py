@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
 
 from prebatch.errors import InputError
+from transforms.json_objects import RepeatedKeyError, without_repeats
 
 MAX_ITEM_CHARACTERS = 64 << 20
 _CHUNK = 1 << 20
 _LOOKAHEAD = 1 << 12  # So that no number is cut in two, which would still parse.
 _SPACE = re.compile(r"\s*")
-_DECODER = json.JSONDecoder()
+_DECODER = json.JSONDecoder(object_pairs_hook=without_repeats)
 
 
 class ListItem(NamedTuple):
@@ -69,6 +70,8 @@ class _Walk:
                     raise self._damaged(f"{error.msg}, or an item is over {MAX_ITEM_CHARACTERS >> 20} MB") from None
                 if not self._read(max(held, _CHUNK)):
                     raise self._damaged(error.msg) from None
+            except RepeatedKeyError as error:
+                raise self._damaged(str(error)) from None
             except (RecursionError, ValueError):
                 raise self._damaged("a value is nested too deeply, or a number is too long") from None
             else:

@@ -65,9 +65,8 @@ def columns(pseudo: PseudoLabels | None) -> Spec:
 
 
 def covered(own: Container[str], pseudo: PseudoLabels | None) -> list[str]:
-    """Warnings for the user's own columns that are named like those of the predictions."""
-    text = "The rows' own column {!r} is replaced by that of the predictions. To keep it, store it under another name."
-    return [text.format(name) for name in columns(pseudo) if name != "label" and name in own]
+    """The user's `own` columns that are named like those of the predictions."""
+    return [name for name in columns(pseudo) if name != "label" and name in own]
 
 
 def has_usable_label(rows: np.ndarray) -> np.ndarray:

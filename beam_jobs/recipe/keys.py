@@ -119,6 +119,7 @@ class Recipe(Settings):
     exif: Literal["apply", "ignore"] | None = None  # None leaves it to the source, here and in the next two.
     alpha: Literal["auto", "white", "black", "drop"] | None = None
     bit_depth: Annotated[int, pydantic.Field(ge=8, le=16)] | None = None
+    unread: Literal["error", "skip"] = "error"
 
     dialect: Literal["s4l", "isa"] = "s4l"
     preprocess: OpStrings = ""

@@ -3,17 +3,18 @@
 import collections
 import dataclasses
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Annotated, Literal
+from typing import Annotated
 
 import pydantic
 
 from beam_jobs import inputs
 from beam_jobs.formats import archives
-from beam_jobs.formats.archives import Member
 from beam_jobs.formats.tables import fold
+from beam_jobs.source import ALL_SPLITS
 from beam_jobs.sources import card_files, cards, layouts, leftovers, split_names, unread
 from beam_jobs.sources.cards import Card
 from beam_jobs.sources.listings import FETCH, Listed, Listing, is_metadata, one_of
+from beam_jobs.sources.unread import LeavesOut
 from beam_jobs.sources.wanted import KnowsSplits
 from prebatch import storage
 from prebatch.errors import InputError
@@ -25,14 +26,13 @@ Name = Annotated[str, pydantic.Field(coerce_numbers_to_str=True, min_length=1)]
 _FOLDERS_ABOVE = 2  # How far above an input on a disk its README may lie.
 
 
-class OwnFiles(KnowsSplits):
+class OwnFiles(LeavesOut, KnowsSplits):
     """docs/input/folders.md describes the keys."""
 
     config: Name | None = None
     split: str | None = None
     split_names: dict[Name, str] = pydantic.Field(default_factory=dict)
     check_counts: bool = True
-    unread: Literal["error", "skip"] = "error"
 
     def list_input(self, input: str, is_data: Callable[[str], bool], *, is_one_of_several: bool = False) -> Listing:
         """The files of `input` that `is_data` takes by their paths, and that the dataset's own notes leave."""
@@ -141,9 +141,14 @@ class OwnFiles(KnowsSplits):
             )
         return wanted
 
-    def leave_out(self, files: Sequence[Member], why: str, advice: str = "", *, are_data: bool = False) -> list[str]:
-        """See `unread.account`."""
-        return unread.account(files, why, advice, skip=self.unread == "skip", are_data=are_data)
+    def total_of(self, listings: Sequence[Listing]) -> dict[str, int]:
+        """In place of `counts_of`, where rows name their own splits: what the READMEs give all splits together."""
+        are_counted = all(
+            one.card_info.counts and one.card_info.counts.keys() >= one.patterns.keys() for one in listings
+        )
+        if self.splits or not (self.check_counts and are_counted):
+            return {}
+        return {ALL_SPLITS: sum(sum(listing.card_info.counts.values()) for listing in listings)}
 
     def _by_card(self, card: Card, files: Mapping[str, FileInfo], data: Collection[str]) -> Listing:
         configs = card_files.open_configs(card, data) if self.config is None else list(card.configs)

@@ -63,7 +63,11 @@ def unlabelled_source(recipe: Recipe) -> Source:
     from beam_jobs.sources.images.image_folder import UnlabelledImages
 
     return UnlabelledImages(
-        split=recipe.training_splits[0], exif=recipe.exif, alpha=recipe.alpha, bit_depth=recipe.bit_depth
+        split=recipe.training_splits[0],
+        exif=recipe.exif,
+        alpha=recipe.alpha,
+        bit_depth=recipe.bit_depth,
+        unread=recipe.unread,
     )
 
 

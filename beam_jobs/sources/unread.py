@@ -3,9 +3,11 @@
 import itertools
 import re
 from collections.abc import Collection, Sequence
+from typing import Literal
 
 from beam_jobs.formats import archives, compression
 from beam_jobs.formats.archives import Member
+from beam_jobs.source import Source
 from beam_jobs.sources import split_names
 from beam_jobs.sources.photos import PHOTO_NAME
 from prebatch import storage
@@ -71,24 +73,35 @@ def without_unpacked(files: Sequence[Member], read: Collection[str]) -> list[Mem
     return [file for file in files if file not in unpacked]
 
 
-def account(files: Sequence[Member], why: str, advice: str, *, skip: bool, are_data: bool = False) -> list[str]:
-    """A warning about `files` that are left out, or an error unless their names show that they are no data.
+class LeavesOut(Source):
+    """A source whose input may hold files that it does not read. `unread` is the pipeline's own key."""
 
-    Args:
-        files: With their paths below the input.
-        why: Such as "beside the tars".
-        advice: Sentences on how to have them read.
-        skip: Whether the user has said that they may be left out.
-        are_data: Whether they surely hold examples. Otherwise `notes.txt`, `stats.json` or `logo.png` do not.
-    """
-    if not files:
-        return []
-    data = [file for file in files if are_data or not _is_remark(file)]
-    named = [file for file in data if split_names.named_splits(storage.name(file.name))]
-    what = f"{len(files):,} file(s) {why}, such as {(named or data or files)[0].name}. {advice}".strip()
-    if data and not skip:
-        raise InputError(f"The build would leave out {what} If they are not wanted, --set unread=skip.")
-    return [f"Left out {what}"]
+    unread: Literal["error", "skip"] = "error"
+
+    def leave_out(self, files: Sequence[Member], why: str, advice: str = "", *, are_data: bool = False) -> list[str]:
+        """A warning about `files` that are left out, or an error unless `unread` or their names allow it.
+
+        Args:
+            files: With their paths below the input.
+            why: Such as "beside the tars".
+            advice: Sentences on how to have them read.
+            are_data: Whether they surely hold examples. Otherwise `notes.txt`, `stats.json` or `logo.png` do not.
+        """
+        data = [file for file in files if are_data or not _is_remark(file)]
+        if data and self.unread == "error":
+            what = _described(files, data, why, advice)
+            raise InputError(f"The build would leave out {what} If they are not wanted, --set unread=skip.")
+        return [f"Left out {_described(files, data, why, advice)}"] if files else []
+
+
+def mention(files: Sequence[Member], why: str, advice: str = "") -> list[str]:
+    """A warning about `files` that are left out and are known to hold no rows of this build, if there are any."""
+    return [f"Left out {_described(files, files, why, advice)}"] if files else []
+
+
+def _described(files: Sequence[Member], data: Sequence[Member], why: str, advice: str) -> str:
+    named = (file for file in data if split_names.named_splits(storage.name(file.name)))
+    return f"{len(files):,} file(s) {why}, such as {next(named, (data or files)[0]).name}. {advice}".strip()
 
 
 def _is_remark(file: Member) -> bool:

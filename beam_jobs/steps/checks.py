@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from beam_jobs.labels import deciding
 from beam_jobs.recipe import splits
 from beam_jobs.recipe.keys import HELD_OUT, Recipe
-from beam_jobs.source import NOT_DECLARED
+from beam_jobs.source import ALL_SPLITS, NOT_DECLARED
 from beam_jobs.steps import input_watch
 from beam_jobs.steps.job import Job
 from prebatch.errors import InputError, UsageError, unknown
@@ -82,14 +82,17 @@ def _check_counts(recipe: Recipe, records: RecordCounts, counts: Mapping[str, in
     """Stops if a split has another number of records than `counts`, which the input itself declares."""
     for split, count in counts.items():
         sources = [split, HELD_OUT] if recipe.holdout and split == recipe.training_splits[0] else [split]
+        if split == ALL_SPLITS:
+            sources = list(records.splits)
         if not all(splits.is_wanted(recipe, source) for source in sources):
             continue
         left_out = sum(records.filtered[source][NOT_DECLARED] for source in sources if source in records.filtered)
         read = sum(map(records.read, sources)) - left_out
         # Rows that a `subset` leaves out are counted under that reason, even if the README leaves them out too.
         if read < count or (read > count and not recipe.subset):
+            what = "The input" if split == ALL_SPLITS else f"The split {split}"
             raise InputError(
-                f"The split {split} has {read:,} records, but the dataset's README says {count:,}. Fetch its files "
+                f"{what} has {read:,} records, but the dataset's README says {count:,}. Fetch its files "
                 "again. If the README is out of date, --set check_counts=false; finished work is kept."
             )
 

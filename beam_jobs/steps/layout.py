@@ -58,7 +58,11 @@ def lay_out(job: Job, staged: Staged) -> Layout:
         notes.warnings.append(f"No row has a usable true label, so there is no split {name}.")
         del notes.splits[name]
     own = {name for stream, (spec, _) in staged.specs.items() if stream.kind == ROWS for name in spec}
-    notes.warnings.extend(deciding.covered(own, recipe.pseudo_labels))
+    for name in deciding.covered(own, recipe.pseudo_labels):
+        raise InputError(
+            f"The rows' own column {name!r} would be replaced by that of the predictions. Store it under another "
+            "name, or leave it out: the source's `columns` or `features` does either."
+        )
     checks.enforce(recipe, notes.warnings)
 
     cuts = {}

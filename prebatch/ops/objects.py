@@ -73,6 +73,11 @@ def check_roles(batch: Batch, context: Context, flips: bool) -> None:
                 f"it moves the image, and {name!r} would stay where it is, because it has no role. Give it the role "
                 f"{role}, or none to leave it so; or leave it out of `columns`."
             )
+        if counts and name.startswith("objects.") and not is_numeric(batch[name]) and not context.shapes.get(name):
+            raise UsageError(
+                f"it may drop some boxes, and the text in {name!r} would keep their items. Leave it out of `columns`, "
+                f"or build with --set 'roles={{{name}: none}}'."
+            )
         if owner := counts.get(context.shapes.get(name, ())[:1]):
             raise UsageError(
                 f"it may drop some of {owner!r}, and {name!r} has no role. If it has an item for each box, give it "

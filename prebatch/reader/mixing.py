@@ -34,6 +34,8 @@ if TYPE_CHECKING:
 MAX_DATASETS = 4096
 MAX_WEIGHTS = 100_000  # In a whole schedule.
 
+_LABELS = "label", "top_labels"
+
 Weights = Sequence[float] | Mapping[int, Sequence[float]]
 
 
@@ -53,7 +55,7 @@ def mix(
         weights: One for each dataset; or a schedule, with the weights from each of some steps on.
         by: Weights are shares of "rows", or of the "tokens" that are not padding.
         per: "row" or "batch". With "batch", each global batch comes from one dataset, and shapes may differ.
-        same_classes: With False, `label` and `box_labels` are read even where the datasets' class names differ.
+        same_classes: With False, `label`, `top_labels` and `box_labels` are read even where class names differ.
         same_tokenizer: With False, ids are read even where tokenizers or vocabularies differ.
 
     Example:
@@ -261,7 +263,7 @@ class Mix(BatchSource):
         for dataset in stored.values():
             dataset._checked_columns([name for name in names if name != LOSS_MASK or name in dataset.spec])
         roles = {name: column.role for name, column in next(iter(specs.values())).items()}
-        labels = [name for name in names if name == "label" or objects.holds_classes(name, roles.get(name))]
+        labels = [name for name in names if name in _LABELS or objects.holds_classes(name, roles.get(name))]
         if self._rules.same_classes and labels and (clash := self._class_clash()):
             raise UsageError(
                 f"The datasets disagree on the column {labels[0]!r}: {clash}. Build them with the same classes; or "

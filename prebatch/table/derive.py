@@ -74,7 +74,7 @@ def probe(change: Change, call: Feeding, row_set: RowSet, candidates: np.ndarray
 
 
 def run(change: Change, call: Feeding, probed: Probed, columns: Spec, stale: Mapping[RowSet, np.ndarray]) -> set[str]:
-    """Computes `columns` for the stale rows. Returns the columns that the function read."""
+    """Computes `columns` for the stale rows. Returns the columns that the function read or asked for."""
     if not stale:
         return set()
     row_sets = list(stale)
@@ -185,7 +185,7 @@ class _Probe:
             noted = fresh.replace_schema_metadata({"token": token})
             storage.write(url, noted.schema.serialize().to_pybytes() + noted.serialize().to_pybytes())
         is_unchanged = not self.compared or gave(_as_numpy(reader.take_arrow(places, self.compared)))
-        reads = sorted(read.intersection(offered) if self.call.is_watched else offered)
+        reads = sorted(read if self.call.is_watched else offered)
         return {"columns": spec_to_json(columns), "reads": reads, "is_unchanged": is_unchanged, "token": token}
 
     def finish(self, state: None, results: Iterable[dict[str, Any]]) -> dict[str, Any]:
@@ -235,7 +235,7 @@ class _Derive:
             "path": path,
             "file": dataclasses.astuple(file),
             "entries": base64.b64encode(entries.tobytes()).decode(),
-            "reads": sorted(read.intersection(offered)),
+            "reads": sorted(read),
         }
         storage.write(self.receipt(task), json.dumps(receipt).encode(), durable=True)
 

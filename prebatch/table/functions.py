@@ -41,7 +41,7 @@ class Stored(NamedTuple):
 
 
 class WatchedBatch(dict[str, np.ndarray]):
-    """A batch that notes which of its columns are looked at."""
+    """A batch that notes which columns are looked at, or looked for in vain."""
 
     def __init__(self, batch: Batch, read: set[str]) -> None:
         super().__init__(batch)
@@ -50,6 +50,11 @@ class WatchedBatch(dict[str, np.ndarray]):
     def __getitem__(self, name: str) -> np.ndarray:
         self.read.add(name)
         return super().__getitem__(name)
+
+    def __contains__(self, name: object) -> bool:
+        if isinstance(name, str) and not super().__contains__(name):
+            self.read.add(name)
+        return super().__contains__(name)
 
     def __iter__(self) -> Iterator[str]:
         """Overriding it makes `dict(batch)` and `**batch` go through `__getitem__`."""

@@ -62,6 +62,17 @@ def removed_contents(change: Change) -> np.ndarray:
     return np.concatenate(digests)
 
 
+def removed_stems(change: Change) -> np.ndarray:
+    """Of the files of the rows that `removed_contents` gives, in its order."""
+    stems = [np.zeros(0, np.uint64)]
+    for row_set in (*change.state.primary, *change.state.dropped):
+        if (is_removed := change.files.removed(row_set)).any():
+            stems.append(stems_of(change, row_set)[is_removed])
+    for array in change.state.erased.values():
+        stems += [chunk["stem"] for _, chunk in change.files.chunks(array)]
+    return np.concatenate(stems)
+
+
 def keep_contents(change: Change, row_set: RowSet, columns: Collection[str] | None = None) -> None:
     """Before `columns`, or any, of rows without keys get other values."""
     is_touched = columns is None or not set(columns).isdisjoint(change.state.notes[_COLUMNS])

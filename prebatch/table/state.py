@@ -143,6 +143,7 @@ class Derivation:
     columns: list[str]
     sources: list[str] | None = None  # None for all, also those that an append adds.
     lost: list[str] = dataclasses.field(default_factory=list)  # It read them too, and they are not stored as it did.
+    optional: list[str] = dataclasses.field(default_factory=list)  # Of `reads`, those that it has done without.
 
     def covers(self, row_set: RowSet) -> bool:
         return self.sources is None or row_set.source in self.sources

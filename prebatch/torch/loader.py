@@ -23,6 +23,10 @@ _READS_AHEAD = (
     "A DataLoader with workers, or one that accelerate prepared, reads ahead, so this loader cannot know how many "
     "batches you took"
 )
+_LOADED_IN_A_PASS = (
+    "A state was loaded during a pass of a DataLoader, which had already read ahead from the old step. Begin a new "
+    "pass after load_state_dict."
+)
 
 
 @dataclasses.dataclass
@@ -38,6 +42,7 @@ class _State:
     start_step: int
     step: int = 0  # In a worker, that of worker 0.
     is_resumed: bool = False  # In a worker, the next pass starts at `step`, and not where the others start.
+    loads: int = 0  # How many states have been loaded.
     is_under_lightning: bool = False  # For a worker that is spawned, and so cannot see who started it.
     # Workers have copies of all else. This has where they start, and then whether each has begun a pass. In
     # training, the mark of worker 0 stands for any pass that reads ahead of the model.
@@ -149,6 +154,7 @@ class Loader(torch.utils.data.IterableDataset):
             loader.load_state_dict(torch.load("run.pt")["loader"])
         """
         step = self._state.run.step_of(state)
+        self._state.loads += 1
         if self._state.shared[1]:  # What has been read ahead of the caller is of the old place.
             self.close()
         if not hosts.loader_worker():
@@ -157,8 +163,10 @@ class Loader(torch.utils.data.IterableDataset):
 
     def __iter__(self) -> Generator[Any]:
         self._state.refuse_inexact_consumers()
-        worker = hosts.loader_worker()
-        return _in_worker(self._state, *worker) if worker else self._loop.__iter__()
+        if worker := hosts.loader_worker():
+            return _in_worker(self._state, *worker)
+        batches = self._loop.__iter__()
+        return _read_ahead(self._state, batches) if self._state.steps is None and consumers.is_accelerate() else batches
 
     def __next__(self) -> Any:
         return next(self._loop)
@@ -233,6 +241,14 @@ def _in_this_process(state: _State, traffic: Traffic, _: int) -> Generator[Any]:
     state.step = 0  # So that a checkpoint made after an evaluation leaves the next one whole.
 
 
+def _read_ahead(state: _State, batches: Generator[Any]) -> Generator[Any]:
+    """A training pass for accelerate. Loading a state closes it, which must not look like the end of an epoch."""
+    loads = state.loads
+    yield from batches
+    if state.loads != loads:
+        raise UsageError(_LOADED_IN_A_PASS)
+
+
 def _in_worker(state: _State, worker: int, workers: int) -> Generator[Any]:
     """Every `workers`th step. A DataLoader takes from its workers in turn, which puts the steps back in order."""
     if state.device is not None:
@@ -257,10 +273,7 @@ def _in_worker(state: _State, worker: int, workers: int) -> Generator[Any]:
             state.step += workers
             yield batch
             if state.steps is None and not shared[1 + worker]:
-                raise UsageError(
-                    "A state was loaded during a pass of a DataLoader, whose workers had already read ahead from the "
-                    "old step. Begin a new pass after load_state_dict."
-                )
+                raise UsageError(_LOADED_IN_A_PASS)
 
 
 def _second_pass(step: int) -> UsageError:

@@ -215,3 +215,37 @@ def test_compact_keeps_hidden_rows_unless_told_and_dropped_lists_them(root, caps
 def test_derive_on_a_beam_runner(root):
     assert cli.main(["derive", str(root), "--function", named(scaled), "--", "--direct_num_workers=2"]) == 0
     assert column(root, "score") == {f"r{n}": 2 * n for n in range(40)}
+
+
+def weighed():
+    return lambda batch: {"weighed": batch["x"] * batch.get("weight", 1.0)}
+
+
+def weighed_if_there():
+    return lambda batch: {"weighed": batch["x"] * (batch["weight"] if "weight" in batch else 1.0)}  # noqa: SIM401
+
+
+def three():
+    return lambda batch: {"weight": np.full(len(batch["key"]), 3, np.float32)}
+
+
+def labelled_if_large():
+    return lambda batch: {"y": batch["x"] + (batch.get("label", 0) if 99 in batch["x"] else 0)}
+
+
+@pytest.mark.parametrize("function", [weighed, weighed_if_there])
+def test_a_column_that_was_asked_for_in_vain_is_used_once_it_is_added(tmp_path, function):
+    root = changed.written(tmp_path / "ds", 4)
+    derive(root, named(function))
+    if function is weighed:
+        annotate(root, pa.table({"key": [f"r{n}" for n in range(4)], "weight": np.full(4, 3, np.float32)}))
+    else:
+        derive(root, named(three))
+    assert column(root, "weighed") == {f"r{n}": 3 * n for n in range(4)}
+
+
+def test_a_stored_column_is_not_withheld_from_a_function_that_comes_to_ask_for_it(tmp_path):
+    root = changed.written(tmp_path / "ds", 4)
+    derive(root, named(labelled_if_large))
+    with pytest.raises(UsageError, match=r"--set reads=\[x,label\]"):
+        annotate(root, pa.table({"key": ["r1"], "x": [99]}))

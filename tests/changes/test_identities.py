@@ -156,3 +156,17 @@ def test_a_corrected_value_that_an_evaluation_row_has_hides_the_training_row(tmp
         assert stored(root).keys() == expected
     with pytest.raises(PrebatchError, match="`dedupe` holds for the whole dataset"):
         append(root, tmp_path / "raw.csv", {"dedupe": "key"})
+
+
+@pytest.mark.parametrize("has_row", [True, False])
+def test_a_file_with_no_row_left_counts_its_dropped_records_once(root, tmp_path, has_row):
+    file, keys = tmp_path / "data.jsonl", {"max_bad": 1}
+    file.write_text('{"x": 8}\n' * has_row + '{"x": 1.5}\n')
+    append(root, file, keys)
+    if has_row:
+        remove(root, ["data@2:0"])
+        compact(root)
+    else:
+        remove(root, ["0"])
+    assert not append(root, file, keys, skip_stored=True).is_changed
+    assert prebatch.open(root).manifest.splits["train"].quarantined == 1

@@ -106,6 +106,15 @@ def test_labels_of_boxes_must_mean_the_same(tmp_path):
     assert "box_labels" in next(prebatch.mix(datasets, [1, 1], same_classes=False).train(4))
 
 
+def test_soft_labels_must_mean_the_same(tmp_path):
+    for names in ("ab", "ba"):
+        prebatch.write(
+            [{"top_labels": np.int32([0, 1])}] * 4, tmp_path / names, classes=list(names), show_progress=False
+        )
+    with pytest.raises(prebatch.UsageError, match="disagree on the column 'top_labels'"):
+        prebatch.mix([prebatch.open(tmp_path / names) for names in ("ab", "ba")], [1, 1]).train(4)
+
+
 def test_mixup_does_not_add_up_labels_of_two_tasks(tmp_path):
     tasks = [opened(tmp_path / names, classes=list(names)) for names in ("ab", "xy")]
     with pytest.raises(prebatch.UsageError, match="labels that mean different things"):

@@ -100,6 +100,15 @@ def test_on_one_rank_a_prepared_data_loader_is_exact_and_cannot_skip_what_it_rea
     assert rows == ranks.rows_of_steps(ds, range(6), 8)
 
 
+def test_a_state_loaded_during_a_prepared_pass_does_not_end_it_in_silence(root):
+    loader = adapter.train(prebatch.open(root), 8)
+    batches = iter(accelerate.Accelerator(cpu=True).prepare(DataLoader(loader, batch_size=None)))
+    next(batches)
+    loader.load_state_dict(loader.state_dict(step=5))
+    with pytest.raises(prebatch.UsageError, match="Begin a new pass"):
+        next(batches)
+
+
 def test_the_manuals_code_runs(root, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(108, 3))

@@ -212,10 +212,21 @@ class Batch:
         elif pa.types.is_nested(cells.type) and self.keeps_padding:
             return pa.array([None if one is None else _as_held(one) for one in cells.to_pylist()], pa.string())
         elif pa.types.is_nested(cells.type):
-            values = list(map(arrow_values.converter(cells.type, json_values.DECODER.decode), cells.to_pylist()))
+            values = self.nested_values(name, cells)
         else:
             return self.text(name)
         return self._cells(name, [None if one is None else json_values.text(one) for one in values])
+
+    def nested_values(self, name: str, cells: pa.Array) -> list[Any]:
+        """Arrow's `cells` as parsed JSON. A row whose own JSON text, at any depth, does not parse is noted."""
+        convert, values = arrow_values.converter(cells.type, json_values.DECODER.decode), list[Any]()
+        for index, cell in enumerate(cells.to_pylist()):
+            try:
+                values.append(convert(cell))
+            except (ValueError, RecursionError) as error:
+                values.append(None)
+                self.note_damaged(index, f"column {name!r} has Arrow's JSON type, but is not JSON ({error})")
+        return values
 
     def keys(self, name: str) -> pa.Array:
         """The column `name` as keys: strings exactly as they stand. A blank one is noted as missing."""

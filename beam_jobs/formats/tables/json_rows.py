@@ -28,6 +28,7 @@ from beam_jobs.formats.tables.reader import (
     skip_to,
 )
 from prebatch.errors import InputError
+from transforms.json_objects import RepeatedKeyError
 
 MAX_COLUMNS = 100_000
 MAX_WRAPPED_BYTES = 256 << 20
@@ -153,7 +154,7 @@ class JsonRows(Reader):
                 if text[at] != ("[" if row == 1 else ","):
                     raise self._not_an_object(row, text[at:], "a comma is missing before it")
                 try:
-                    record, used = DECODER.raw_decode(text, begin)
+                    record, used = _element(text, begin)
                 except json.JSONDecodeError as error:
                     why = f"{error.msg} at character {error.pos - begin + 1}" if begin < len(text) else why
                     if error.pos < len(text) - 16 and not error.msg.startswith("Unterminated"):
@@ -161,7 +162,7 @@ class JsonRows(Reader):
                     break
                 except RecursionError:
                     raise self._not_an_object(row, text[begin:], "it is nested too deeply") from None
-                records.append(_checked(record, text[begin:used]))
+                records.append(record)
             size = len(text[:used].encode())
             held, rows = held[size:], list(range(end.row + 1, end.row + len(records) + 1))
             end = Mark(end.index + len(rows), end.byte + size, end.row + len(rows))
@@ -181,6 +182,15 @@ class JsonRows(Reader):
         return InputError(f"{self.file}, row {row}: {_bad_line(text, why).problem}.")
 
 
+def _element(text: str, begin: int) -> tuple[dict[str, Any], int]:
+    """The record that starts at `begin` in an array, and where it ends."""
+    try:
+        record, end = DECODER.raw_decode(text, begin)
+    except RepeatedKeyError as error:
+        return _BadLine(str(error)), json.JSONDecoder(parse_int=str).raw_decode(text, begin)[1]
+    return _checked(record, text[begin:end]), end
+
+
 def _record(line: bytes) -> dict[str, Any]:
     try:
         text = line.decode()
@@ -189,6 +199,8 @@ def _record(line: bytes) -> dict[str, Any]:
             raise json.JSONDecodeError("Extra data", text, end)
     except UnicodeDecodeError:
         return _BadLine(NOT_UTF8)
+    except RepeatedKeyError as error:
+        return _BadLine(str(error))
     except json.JSONDecodeError as error:
         return _bad_line(text, f"{error.msg} at character {error.pos + 1}")
     except RecursionError:
@@ -199,7 +211,8 @@ def _record(line: bytes) -> dict[str, Any]:
 def _checked(record: Any, text: str) -> dict[str, Any]:
     if type(record) is not dict:
         return _bad_line(text, "it is an array or a single value")
-    if text.count("[") + text.count("{") > MAX_DEPTH and json_values.is_too_deep(record):
+    has_nesting = "[" in text or text.rfind("{") > 0  # Far quicker than counting.
+    if has_nesting and text.count("[") + text.count("{") > MAX_DEPTH and json_values.is_too_deep(record):
         return _bad_line(text, f"it is nested too deeply, over {MAX_DEPTH} levels")
     return record
 

@@ -8,7 +8,11 @@ from typing import Any
 
 import pyarrow as pa
 
-DECODER = json.JSONDecoder(parse_int=str.encode, parse_float=str.encode, parse_constant=str.encode)
+from transforms.json_objects import without_repeats
+
+DECODER = json.JSONDecoder(
+    parse_int=str.encode, parse_float=str.encode, parse_constant=str.encode, object_pairs_hook=without_repeats
+)
 MAX_DEPTH = 64
 # An object with more fields is a look-up table, such as counts of words, and stays one value.
 MAX_FIELDS = 1000

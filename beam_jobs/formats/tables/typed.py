@@ -10,7 +10,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from beam_jobs.formats.tables import json_values
 from beam_jobs.formats.tables.batch import Batch, Mark, has_bytes, is_file, is_list
 from beam_jobs.formats.tables.json_values import Path
 from beam_jobs.formats.tables.reader import Reader, block_bytes
@@ -54,7 +53,7 @@ class TypedReader(Reader):
                 batch.keeps_padding = self.keeps_padding
                 for name, column in cells.items():
                     if self._holds_json(column.type):
-                        _add_json(batch, name, column[start:stop])
+                        batch.add_json(name, batch.nested_values(name, column[start:stop]))
                     else:
                         batch.columns[name] = plain(column[start:stop])
                 yield batch
@@ -108,17 +107,6 @@ def nested(values: np.ndarray) -> pa.Array:
     for size in reversed(values.shape[1:]):
         array = pa.FixedSizeListArray.from_arrays(array, size)
     return array
-
-
-def _add_json(batch: Batch, name: str, cells: pa.Array) -> None:
-    convert, values = arrow_values.converter(cells.type, json_values.DECODER.decode), list[Any]()
-    for index, cell in enumerate(cells.to_pylist()):
-        try:
-            values.append(convert(cell))
-        except (ValueError, RecursionError) as error:
-            values.append(None)
-            batch.note_damaged(index, f"column {name!r} has Arrow's JSON type, but is not JSON ({error})")
-    batch.add_json(name, values)
 
 
 def _is_object(kind: pa.DataType) -> bool:

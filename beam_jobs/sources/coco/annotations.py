@@ -3,13 +3,19 @@
 import collections
 import contextlib
 import dataclasses
+import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, Any, NamedTuple
 
 from beam_jobs.formats import archives, compression, json_members
 from beam_jobs.formats.archives import Member
 from prebatch.errors import InputError
+
+IF_REPEATED = (
+    "Scores by `image_id` would mix up their objects. Give each image its own id or, to store them as they are, "
+    "--set repeated_ids=keep."
+)
 
 _SIDES = {"left": "right", "right": "left", "l": "r", "r": "l"}
 _SIDE = re.compile(r"left|right|(?<![a-z])[lr](?![a-z])")
@@ -98,14 +104,29 @@ def all_categories(files: Sequence[Annotations]) -> list[Category]:
                     f"The category {key} is {category.name!r} in {file.label}, but {other.name!r} in another file. "
                     "Number the categories alike in all."
                 )
+            if other.keypoints and category.keypoints not in ((), other.keypoints):
+                raise InputError(
+                    f"The category {category.name!r} has other keypoints in {file.label} than in another file, or "
+                    "in another order. List them alike in all."
+                )
+            merged[key] = other._replace(keypoints=other.keypoints or category.keypoints)
     counts = collections.Counter(category.name for category in merged.values())
     ordered = sorted(merged.values(), key=lambda category: (isinstance(category.id, str), category.id))
     return [one._replace(name=f"{one.name} ({one.id})") if counts[one.name] > 1 else one for one in ordered]
 
 
-def role_of_keypoints(categories: Sequence[Category]) -> str:
+def refuse_repeated_ids(files: Sequence[tuple[str, Annotations]]) -> None:
+    """Stops if two files of one split give an id to an image each. `files` come with their splits."""
+    for (split, first), (other_split, second) in itertools.combinations(files, 2):
+        if split == other_split and (shared := first.images.keys() & second.images.keys()):
+            raise InputError(
+                f"{first.label} and {second.label} both have the image id {min(shared):.80} in {split}. {IF_REPEATED}"
+            )
+
+
+def role_of_keypoints(lists: Iterable[Sequence[str]]) -> str:
     """Pairs the points whose names differ only by left and right. Without such names, the role does not say."""
-    pairings = {_pairs(category.keypoints) for category in categories if category.keypoints}
+    pairings = {_pairs(names) for names in lists if names}
     return f"points:{pairings.pop()}" if len(pairings) == 1 and "" not in pairings else "points"
 
 

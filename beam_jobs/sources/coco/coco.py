@@ -2,8 +2,9 @@
 
 import contextlib
 import json
-from collections.abc import Iterator, Sequence
-from typing import IO, Any, NamedTuple
+import posixpath
+from collections.abc import Iterable, Iterator, Sequence
+from typing import IO, Any, Literal, NamedTuple
 
 import numpy as np
 import pydantic
@@ -11,6 +12,7 @@ import pydantic
 from beam_jobs.formats import archives, keylists
 from beam_jobs.formats.archives import Member
 from beam_jobs.formats.tables import fold
+from beam_jobs.inputs import refuse_overlap, root_of
 from beam_jobs.recipe.settings import SideFile
 from beam_jobs.source import Example, Plan, Record, Unit
 from beam_jobs.sources import split_names, unread
@@ -19,6 +21,7 @@ from beam_jobs.sources.coco.annotations import Annotations, Category
 from beam_jobs.sources.images.image_source import FILE_COST, unit_bytes
 from beam_jobs.sources.own_files import Name
 from beam_jobs.sources.photos import DecodesPhotos
+from beam_jobs.sources.unread import LeavesOut
 from beam_jobs.sources.wanted import KnowsSplits
 from prebatch import storage
 from prebatch.errors import InputError
@@ -40,31 +43,35 @@ class _Entry(NamedTuple):
         return self.photo.size + len(self.annotations) + FILE_COST
 
 
-class Coco(DecodesPhotos, KnowsSplits):
+class Coco(DecodesPhotos, LeavesOut, KnowsSplits):
     annotations: str | None = None
     masks: bool | None = None
     keypoints: int | None = pydantic.Field(default=None, ge=0, le=10_000)
     classes: SideFile | None = None
+    repeated_ids: Literal["error", "keep"] = "error"
     split: str | None = None
     split_names: dict[Name, str] = pydantic.Field(default_factory=dict)
 
     def plan(self, input: str) -> Plan:
-        contents = files.list_input(input, self.annotations)
-        read = {member: annotations.read(member) for member in contents.annotations}
-        read = {member: file for member, file in read.items() if file.images}
-        if not read:
-            raise InputError(
-                f"No input found: {storage.absolute(input)} has no {self.annotations or 'JSON file'} that lists "
-                "COCO's `images`."
-            )
-        finder, entries, warnings = files.PhotoFinder(contents.photos), [], []
-        for (member, file), split in zip(read.items(), self._splits(list(read)), strict=True):
-            entries += _entries(file, member, split, finder) if self.wants(split) else []
+        return self.plan_several([input])
+
+    def plan_several(self, inputs: Sequence[str]) -> Plan:
+        listed = [files.list_input(input, self.annotations) for input in inputs]
+        by_input = [self._read(input, contents) for input, contents in zip(inputs, listed, strict=True)]
+        refuse_overlap(
+            inputs, [[one.files[file.url] for file in own] for one, own in zip(listed, by_input, strict=True)]
+        )
+        read = {member: file for own in by_input for member, file in own.items()}
+        splits = dict(zip(read, self._splits(inputs, by_input), strict=True))
+        if self.repeated_ids == "error":
+            annotations.refuse_repeated_ids([(splits[one], read[one]) for one in read if self.wants(splits[one])])
+        entries = []
+        for contents, own in zip(listed, by_input, strict=True):
+            finder = files.PhotoFinder(contents.photos)
+            for member, file in own.items():
+                entries += _entries(file, member, splits[member], finder) if self.wants(splits[member]) else []
         named = {entry.photo for entry in entries}
-        if not self.splits:
-            unnamed = [photo for photo in contents.photos if photo not in named]
-            warnings += unread.account(unnamed, "that no annotation file names", "", skip=True)
-        warnings += unread.account(contents.unchosen, "for other tasks", "`annotations` chooses among them.", skip=True)
+        warnings = self._account_for(listed, named, [read[one] for one in read if not self.wants(splits[one])])
 
         categories = annotations.all_categories(list(read.values()))
         classes = self._classes(categories)
@@ -77,26 +84,61 @@ class Coco(DecodesPhotos, KnowsSplits):
             "has_masks": has_masks,
         }
         roles = {"boxes": objects.BOXES}
+        attributes: dict[str, Any] = {appending.CATEGORY_IDS: [ids.get(name) for name in classes]}
         if keypoints:
-            roles["keypoints"] = annotations.role_of_keypoints(categories)
+            attributes[appending.KEYPOINT_NAMES] = {
+                one.name: list(one.keypoints) for one in categories if one.keypoints
+            }
+            roles["keypoints"] = annotations.role_of_keypoints(one.keypoints for one in categories)
         has_text_ids = any(isinstance(entry.image_id, str) for entry in entries)
         has_objects = any(file.used_categories for file in read.values())
         used = {member.url for member in (*read, *named)}
         return Plan(
             _units(entries, {"columns": columns, "has_text_ids": has_text_ids, "has_objects": has_objects}),
-            [file for url, file in contents.files.items() if url in used],
+            list({url: file for one in listed for url, file in one.files.items() if url in used}.values()),
             classes or None,
-            {appending.CATEGORY_IDS: [ids.get(name) for name in classes]},
+            attributes,
             warnings,
             roles,
             codecs={"masks": codecs.BITMASKS} if columns["has_masks"] else {},
         )
 
-    def _splits(self, members: Sequence[Member]) -> list[str]:
+    def _read(self, input: str, contents: files.CocoContents) -> dict[Member, Annotations]:
+        read = {member: annotations.read(member) for member in contents.annotations}
+        if not any(file.images for file in read.values()):
+            raise InputError(
+                f"No input found: {storage.absolute(input)} has no {self.annotations or 'JSON file'} that lists "
+                "COCO's `images`."
+            )
+        return {member: file for member, file in read.items() if file.images}
+
+    def _splits(self, inputs: Sequence[str], by_input: Sequence[Iterable[Member]]) -> list[str]:
+        """Of each annotation file. Among several inputs, one that is named for a split tells that."""
+        paths = []
+        for input, members in zip(inputs, by_input, strict=True):
+            folder = split_names.folder_of_input(root_of(input)) if len(inputs) > 1 else ""
+            paths += (split_names.within(folder, files.path_of(member)) for member in members)
         if self.split:
-            return [self.split] * len(members)
-        own = {fold(name): split for name, split in self.split_names.items()}
-        return split_names.of_paths([files.path_of(member) for member in members], own)
+            return [self.split] * len(paths)
+        return split_names.of_paths(paths, {fold(name): split for name, split in self.split_names.items()})
+
+    def _account_for(
+        self, listed: Sequence[files.CocoContents], named: set[Member], unbuilt: Sequence[Annotations]
+    ) -> list[str]:
+        """Stops at photos that are not `named`, unless they belong to `unbuilt` splits or the user chose the files."""
+        used = {(photo.url, photo.offset) for photo in named}
+        elsewhere = {posixpath.basename(image.file_name) for file in unbuilt for image in file.images.values()}
+        strays, expected = list[Member](), list[Member]()
+        for contents in listed:
+            for photo in contents.photos:
+                if (photo.url, photo.offset) not in used and posixpath.basename(photo.name) not in elsewhere:
+                    (expected if contents.is_chosen or files.is_unannotated(photo) else strays).append(photo)
+        unchosen = [member for contents in listed for member in contents.unchosen]
+        return [
+            *self.leave_out(strays, "that no annotation file names", "To store them, list them in its `images`."),
+            *unread.mention(expected, "that the chosen annotations do not name"),
+            *unread.mention(unchosen, "for other tasks", "`annotations` chooses among them."),
+        ]
 
     def _classes(self, categories: Sequence[Category]) -> list[str]:
         names = [category.name for category in categories]

@@ -20,6 +20,7 @@ from prebatch.storage import FileInfo
 # COCO's download holds files for several tasks. The first of these that any file matches is built.
 _PREFERRED = "instances*", "person_keypoints*"
 _OTHER_TASKS = re.compile(r"(captions|panoptic|stuff)_")
+_UNANNOTATED = re.compile(r"(^|/)(test|unlabeled)201\d/")  # In COCO's download.
 _ELSEWHERE = re.compile(r"/|\.\./|\w+:")  # A path on the machine that exported the file.
 
 
@@ -28,6 +29,7 @@ class CocoContents(NamedTuple):
     annotations: list[Member]
     unchosen: list[Member]
     photos: list[Member]
+    is_chosen: bool  # Whether the user has picked the annotation files, and so the photos.
 
 
 def list_input(input: str, pattern: str | None) -> CocoContents:
@@ -46,12 +48,17 @@ def list_input(input: str, pattern: str | None) -> CocoContents:
     chosen = jsons[:1] if is_one_file else _chosen(jsons, pattern)
     unchosen = [] if is_one_file or pattern else [one for one in jsons if one not in chosen]
     photos = [one for one in members if re.search(PHOTO_NAME, one.name)]
-    return CocoContents({file.url: file for file in listed}, chosen, unchosen, photos)
+    return CocoContents({file.url: file for file in listed}, chosen, unchosen, photos, is_one_file or bool(pattern))
 
 
 def path_of(member: Member) -> str:
     """Below the input. A zip stands for a folder."""
     return posixpath.join(storage.name(member.url)[: -len(".zip")], member.name) if member.zipped else member.name
+
+
+def is_unannotated(photo: Member) -> bool:
+    """Whether it is one of those that COCO publishes no objects for."""
+    return _UNANNOTATED.search(path_of(photo)) is not None
 
 
 def _is_json(path: str) -> bool:

@@ -18,6 +18,7 @@ from beam_jobs.sources.images.image_sets import Classified, Conventions, ImageOr
 from beam_jobs.sources.images.image_source import ImageSource, Item, cut
 from beam_jobs.sources.listings import Listed, Listing, is_metadata
 from beam_jobs.sources.own_files import OwnFiles
+from beam_jobs.sources.unread import LeavesOut
 from prebatch import storage
 from prebatch.errors import InputError
 
@@ -50,7 +51,7 @@ class ImageFolder(ImageSource, OwnFiles):
             images += placed.found
             files.append([listed.file for listed in contents.files] if contents.images else [])
             folders.update(_beside_classes(input, contents.folders, placed.class_parents))
-            warnings += listing.warnings + placed.warnings + self._account_for(listing, contents, placed)
+            warnings += listing.warnings + self._account_for(listing, contents, placed)
         refuse_overlap(inputs, files)
         files += (listing.notes for listing in listings)
 
@@ -102,6 +103,8 @@ class ImageFolder(ImageSource, OwnFiles):
                 image_sets.refuse_split_names(placed.found)
             if self.split_folders is None and not self.split:
                 image_sets.refuse_splits_in_classes(placed.found, conventions.own_names)
+            if not (self.classes or options.get("drop_labels") or self.split_folders is False):
+                image_sets.refuse_nested(placed.doubtful)
         if self.split:
             placed.found[:] = (image._replace(split=self.split) for image in placed.found)
         if options.get("drop_labels"):
@@ -137,7 +140,7 @@ class ImageFolder(ImageSource, OwnFiles):
         ]
 
 
-class UnlabelledImages(ImageSource):
+class UnlabelledImages(ImageSource, LeavesOut):
     """Every image of the input, with no label: the source behind the recipe key `unlabelled`."""
 
     split: str
@@ -149,7 +152,8 @@ class UnlabelledImages(ImageSource):
             [one for one in listed if _is_data(one.name)], [one for one in listed if not _is_data(one.name)]
         )
         items = [Item(member, self.split, NO_LABEL) for member, _ in contents.images]
-        warnings = image_sets.passed_over(contents.others, "without an image's extension")
+        others = unread.without_unpacked(contents.others, [item.member.name for item in items])
+        warnings = self.leave_out(others, "without an image's extension") if items else []
         return Plan(cut(items), [one.file for one in contents.files], warnings=warnings)
 
 

@@ -33,7 +33,7 @@ class ImageOrTar(NamedTuple):
 class Classified(NamedTuple):
     found: list[ImageOrTar]
     outside: list[Member]  # Those in no split's folder, where others are in one.
-    warnings: list[str]
+    doubtful: list[str]  # Classes that hold only other folders, which may be the real classes.
     class_parents: set[Path]  # The folders that hold class folders.
 
 
@@ -95,11 +95,7 @@ def classify(members: list[Member], default_split: str, conventions: Conventions
         result.class_parents.update(
             path[: len(path) - len(rest) + skipped] for path, rest in below[split].items() if classes[path]
         )
-        if doubtful:
-            result.warnings.append(
-                f"The folder {doubtful!r} is taken as one class, though it holds only other folders. If those are "
-                "the classes, give --input a folder that holds only them."
-            )
+        result.doubtful.extend(filter(None, [doubtful]))
     above = {path: path[:depth] for path, (_, depth) in placed.items()}
     if not result.class_parents and len(set(above.values())) > 1:  # CLASS/SPLIT/FILE.
         classes = _classes(above, set())[0]
@@ -194,6 +190,16 @@ def refuse_splits_in_classes(images: Iterable[ImageOrTar], own_names: Collection
                 )
 
 
+def refuse_nested(doubtful: Iterable[str]) -> None:
+    """Stops at `animals/cat` and `animals/dog` beside `plants`, where either level may be the classes."""
+    for name in doubtful:
+        raise InputError(
+            f"The folder {name!r} would be one class, though it holds only other folders. If those are the classes, "
+            "give --input a folder that holds only them. If it is one, list the classes in a file, one a line, and "
+            "--set classes=FILE."
+        )
+
+
 def refuse_respelt(classes: Iterable[str], trained: Collection[str]) -> None:
     """Stops at `test/Cat` beside `train/cat`, which would be two classes."""
     folded = {fold(name): name for name in sorted(trained)}
@@ -256,7 +262,10 @@ def _classes(below: dict[Path, Path], trained: set[str]) -> tuple[dict[Path, str
     for folder, path in below.items():
         if (name := classes[folder]) and not _CLASS_ID.fullmatch(name):
             inside[name].add(path[skipped + 1 : skipped + 2])
-    doubtful = next((name for name, folders in inside.items() if len(folders) > 1 and () not in folders), None)
+    only_folders = (name for name, folders in inside.items() if len(folders) > 1 and () not in folders)
+    doubtful = next(
+        (name for name in only_folders if not any(split_names.of_folder(*one) for one in inside[name])), None
+    )
     return classes, skipped, doubtful
 
 
@@ -264,10 +273,3 @@ def untrained(classes: Iterable[str], trained: Collection[str]) -> list[str]:
     """A warning about classes that only evaluation or a list has: often a header line, or a slip."""
     missing = sorted(set(classes) - set(trained)) if trained else []
     return [f"{len(missing):,} class(es), such as {missing[0]!r}, have no training images."] if missing else []
-
-
-def passed_over(members: list[Member], why: str) -> list[str]:
-    """A warning about files that are left out, if there are any."""
-    if not members:
-        return []
-    return [f"Left out {len(members):,} file(s) {why}, such as {members[0].name}."]

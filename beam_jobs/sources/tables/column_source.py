@@ -34,6 +34,7 @@ from prebatch.format.columns import ANY_LENGTH
 
 AUTO = "auto"  # The column that is named like the role, if there is one.
 
+_FLAG = "flag"  # The role of a `split_column` such as `is_valid`, which divides only the rows that would be `train`.
 _IF_PLAIN = "If quotes are plain text here, set `quoted: false`, and if they are not, `quoted: true`"
 
 Where = dict[str, Any]
@@ -117,6 +118,9 @@ class ColumnSource(OwnFiles):
                 survey.having(roles.setdefault(role, column))
         if "split" in roles and not self.role("split")[1] and all(part.split or part.patterns for part in survey.parts):
             del roles["split"]  # Declared splits win, and the column is one like any other.
+        flag_values = split_flags.meanings(roles.get("split", ""))
+        if flag_values and flag_values.keys().isdisjoint(self.own_names()):
+            roles[_FLAG] = roles.pop("split")
         return roles
 
     def account_for_others(self, survey: Survey, others: Sequence[Member]) -> None:
@@ -166,13 +170,13 @@ class ColumnSource(OwnFiles):
             cuts: By place, the shares and their sizes for parts whose rows name files.
             own: What single parts are told besides, by their place.
         """
-        for table in survey.tables:
-            expecting = _expecting(table, where)
-            for name in self.wanted(table, where):
-                expecting.place(name)
         own, units = own or {}, list[Unit]()
         stems: dict[tuple[str, str | None], parts.InputTable] = {}
         splits = self._splits(survey, where, [place for place in own if own[place].get("by_path")])
+        for place, table in survey.sampled.items():
+            expecting = _expecting(table, where)
+            for name in self.wanted(table, where | splits[place]):
+                expecting.place(name)
         for place, told in splits.items():
             part = survey.parts[place]
             if (other := stems.setdefault((part.stem, told["split"]), part)) is not part and "key" not in where[
@@ -185,8 +189,8 @@ class ColumnSource(OwnFiles):
             common = {**part.where(), **told, **where, **own.get(place, {})}
             for share, size in cuts.get(place, [(TableRange(), part.size)]):
                 units.append(Unit({**common, "share": list(dataclasses.astuple(share))}, size))
-        if "split" in where["roles"]:
-            return units, {}
+        if where["roles"].keys() & {"split", _FLAG}:
+            return units, self.total_of(survey.listings)
         built = {split for unit in units for split in unit.where.get("by_path") or [unit.where["split"]]}
         counts = self.counts_of(survey.listings, built)
         return self.wanted_units(units) if all(unit.where["split"] for unit in units) else units, counts
@@ -195,15 +199,20 @@ class ColumnSource(OwnFiles):
         """By place, for each part with rows: its `split`, if it has one, and what a column may not contradict."""
         filled_parts = {place: part for place, part in enumerate(survey.parts) if not survey.is_empty(place)}
         label, (column, is_set) = (where.get("label") or {}).get("column", ""), self.role("split")
-        used, flag_columns = [label, *where["roles"].values()], list[str]()
+        used, is_flag = [label, *where["roles"].values()], _FLAG in where["roles"]
+        is_open = self.split_column == AUTO and not self.split and len(self.built_names(survey.listings)) < 2
+        flag_columns = table_splits.flag_columns(survey, used) if is_open or (is_flag and not self.split_names) else []
         if "split" in where["roles"]:
             evident = table_splits.evident([part.stem for part in filled_parts.values()], self.own_names(), label)
-            checks = [[column, split] if split and not is_set else None for split in evident]
-            may_hide_flags = split_flags.meanings(where["roles"]["split"]) and not self.split_names
-            flag_columns = table_splits.flag_columns(survey, used) if may_hide_flags else []
+            by_name = dict(zip(filled_parts, evident, strict=True))
+            lacking = survey.lacking(str(column), [place for place in by_name if by_name[place] not in (None, DEFAULT)])
             return {
-                place: {"split": None, "agrees": check, "flags": flag_columns}
-                for place, check in zip(filled_parts, checks, strict=True)
+                place: {
+                    "split": split if place in lacking else None,
+                    "agrees": [column, split] if split and not is_set else None,
+                    "flags": flag_columns,
+                }
+                for place, split in by_name.items()
             }
         whole = {place: part for place, part in filled_parts.items() if place not in by_path}
         for part in (part for part in whole.values() if part.patterns and not self.split):
@@ -214,16 +223,17 @@ class ColumnSource(OwnFiles):
         rule = functools.partial(table_splits.of_names, label=label)
         named = self.splits_of(survey.listings, [(part.split, part.stem) for part in whole.values()], rule)
         splits = dict(zip(whole, named, strict=True))
+        checked: Collection[int] = ()
         # A dataset that declares one split for all its rows may only have kept the default.
-        is_weak = not self.split and column and survey.has(column) and len(self.built_names(survey.listings)) == 1
-        if self.split_column == AUTO and not (self.split or survey.has("split")) and set(named) == {DEFAULT}:
-            column = table_splits.unnamed_column(survey, used)
-            is_weak, flag_columns = bool(column), table_splits.flag_columns(survey, used)
+        if not (self.split or is_flag) and column and survey.has(column):
+            checked = splits if len(self.built_names(survey.listings)) == 1 else ()
+        elif is_open and DEFAULT in named and (column := table_splits.unnamed_column(survey, used)):
+            checked = {place for place, split in splits.items() if split == DEFAULT}
         return {
             place: {
                 "split": splits.get(place),
-                "agrees": [column, splits[place]] if is_weak and place in splits else None,
-                "flags": flag_columns if place in splits else [],
+                "agrees": [column, splits[place]] if place in checked else None,
+                "flags": flag_columns,
             }
             for place in filled_parts
         }
@@ -249,7 +259,10 @@ class ColumnSource(OwnFiles):
         return [name for name, kept in unit.where.get("columns", {}).items() if kept["type"] == "json"]
 
     def wanted(self, table: Table, where: Where) -> list[str]:
-        return [*where["roles"].values(), *(kept["column"] for kept in where["columns"].values())]
+        roles = dict(where["roles"])
+        if where["split"] not in (None, DEFAULT):  # An evaluation file needs no column of splits.
+            roles = {role: name for role, name in roles.items() if role not in ("split", _FLAG) or table.has(name)}
+        return [*roles.values(), *(kept["column"] for kept in where["columns"].values())]
 
     # The steps of reading.
 
@@ -282,8 +295,6 @@ class ColumnSource(OwnFiles):
                 raise late_field(f"{table.file}, row {batch.rows[flags(batch.columns[name].is_valid())][0]}", name)
             if agrees:
                 table_splits.refuse_other_splits(batch, agrees[0], agrees[1], self.split_names)
-            for column in flag_columns:
-                table_splits.refuse_flagged(batch, column, unit.where["roles"].get("split"))
             card_options.apply_filters(batch, options)
             extra = dict.fromkeys(table.columns, 1) if batch.first == share.first else {}
             if ignored is not None:
@@ -304,15 +315,21 @@ class ColumnSource(OwnFiles):
         else:
             columns["key"] = numbered_keys(where["stem"], batch.first, len(batch))
         columns |= {name: column.convert(batch) for name, column in typed.items()}
-        if where["split"]:
-            return columns, pa.repeat(where["split"], len(batch))
-        return columns, self.row_splits(batch, where)
+        splits = pa.repeat(where["split"], len(batch)) if where["split"] else self.row_splits(batch, where)
+        if where["split"] in (None, DEFAULT):
+            if _FLAG in roles:
+                splits = table_splits.divided(batch, splits, roles[_FLAG], self._fallback())
+            for column in filter(batch.columns.__contains__, where["flags"]):
+                table_splits.refuse_flagged(batch, splits, column, roles.get("split") or roles.get(_FLAG))
+        return columns, splits
 
     def row_splits(self, batch: Batch, where: Where) -> pa.Array:
         """The split of each row of a table that holds several."""
-        # A row whose split cannot be told must count in one that is built, or it would be lost unseen.
-        fallback = DEFAULT if not self.splits or self.wants(DEFAULT) else expanded(self.unions, self.splits[0])[0]
-        return table_splits.of_rows(batch, where["roles"]["split"], self.split_names, fallback)
+        return table_splits.of_rows(batch, where["roles"]["split"], self.split_names, self._fallback())
+
+    def _fallback(self) -> str:
+        """A row whose split cannot be told must count in one that is built, or it would be lost unseen."""
+        return DEFAULT if not self.splits or self.wants(DEFAULT) else expanded(self.unions, self.splits[0])[0]
 
     def account(
         self, batch: Batch, splits: pa.Array, keys: pa.Array, typed: Mapping[str, TypedColumn]

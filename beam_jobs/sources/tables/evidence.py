@@ -22,6 +22,7 @@ _PATTERNS = {
     "whole": _WHOLE,
     "pointed": r"^[+-]?\d+\.0*$",
     "grouped": r"^-?[1-9]\d{0,2}\.\d{3}$",
+    "ungrouped": r"^[+-]?\d{4,}$",
     "numbers": NUMBER,
     "int64": ID["int64"],
     "float64": ID["float64"],
@@ -156,6 +157,12 @@ class Evidence:
             dtype, shape = "json", ()
         if isinstance(choice.fill, str) and dtype not in TEXTS:
             raise InputError(f"Column {self.column!r} is {dtype}, so `fill` cannot be {choice.fill!r}.")
+        if not choice.type and dtype == "float64" and self._may_group_thousands():
+            raise InputError(
+                f"Column {self.column!r} has numbers like 1.200 beside ones like 950, so its points may set off "
+                "thousands. If they do, save it without them. If they are decimal points, "
+                f"{setting(stored_name(self.column), self.column, 'type: float64')}."
+            )
         if not choice.type and (doubt := self._doubt(dtype)):
             flag = setting(stored_name(self.column), self.column, f"type: {dtype}")
             warnings.append(f"Column {self.column!r} {doubt}, and is stored as {dtype}. To choose its type: {flag}.")
@@ -205,6 +212,7 @@ class Evidence:
         if count == len(cells):
             words = cells
             self.counts.update(words=count, alike=count, numbers=count, whole=count)
+            self.counts["ungrouped"] += _count(cells, _PATTERNS["ungrouped"])
         else:
             words = _words(cells)
             alike = _count(words, NUMBER + r"|^-?([\d.]+,\d+|inf|infinity)$")
@@ -249,8 +257,14 @@ class Evidence:
             return (length or (shape[0] if is_even and not self.varies else ANY_LENGTH), *shape[1:])
         return (length,) if length else shape if not shape or (is_even and self.is_fixed) else (ANY_LENGTH,)
 
+    def _may_group_thousands(self) -> bool:
+        """Whether cells of text are whole numbers below 1,000, and others with three digits after a point."""
+        counts = self.counts
+        is_grouped = 0 < counts["grouped"] == counts["numbers"] - counts["whole"] < counts["numbers"]
+        return is_grouped and not counts["ungrouped"] and not self.kinds
+
     def _doubt(self, dtype: str) -> str | None:
-        """What a spreadsheet, or pandas, may have done to the column on the way here."""
+        """What a spreadsheet, or pandas, may have done to the column on the way here. It is stored as it stands."""
         counts, numeric = self.counts, [name for name in self.types if name not in TEXTS]
         if counts["serials"] and (2 * counts["dates"] > counts["words"] or counts["serials"] == counts["words"]):
             return "has numbers that look like a spreadsheet's dates, where 45292 stands for 2024-01-01"
@@ -260,8 +274,6 @@ class Evidence:
             return "has numbers with a currency or a percent sign"
         if dtype == "string" and counts["strings"] == counts["quoted"] > counts["quoted_whole"]:
             return "has only numbers, but in quotes"
-        if dtype == "float64" and 0 < counts["grouped"] == counts["numbers"] - counts["whole"] < counts["numbers"]:
-            return "has numbers like 1.200, where the point is read as a decimal point"
         if dtype == "float64" and counts["pointed"] and counts["pointed"] + counts["whole"] == counts["numbers"]:
             return None if self.sizes else "has only whole numbers, but written like 1200.0"
         return None

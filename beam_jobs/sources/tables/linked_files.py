@@ -64,6 +64,7 @@ class Finder:
         self._table, self._given = table, zips
         self.files: set[FileInfo] = set()  # Those that were found on their own.
         self.zips: set[FileInfo] = set()  # Those that held any of the others.
+        self.members: set[Member] = set()  # Those others.
 
     @functools.cached_property
     def _zips(self) -> dict[str, FileInfo]:
@@ -77,6 +78,7 @@ class Finder:
             return file.size
         members = in_zips(url, list(self._zips.values()))
         self.zips.update(self._zips[member.url] for member in members)
+        self.members.update(members)
         return members[0].size if members else None
 
     def _listed(self, folder: str) -> dict[str, FileInfo]:

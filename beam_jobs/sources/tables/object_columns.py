@@ -50,8 +50,6 @@ def roles(survey: Survey, columns: Mapping[str, Any], declared: Mapping[str, str
         return {}
     fields = {name: how for name, how in columns.items() if name != BOXES and _is_field(how)}
     lists = [name for name, how in fields.items() if how.get("shape", ())[:1] == [ANY_LENGTH]]
-    if others := [name for name in fields if name not in lists]:
-        survey.warnings.append(f"{others[0]!r} is no list of numbers, so it keeps the items of boxes that ops drop.")
     role = declared.get(BOXES) or _role_of_boxes(survey, columns[BOXES]["column"])
     return {BOXES: role, **dict.fromkeys(lists, objects.PER_BOX)}
 

@@ -35,7 +35,8 @@ class Survey:
         self.void: list[str] = []  # Those of them that seem to have no values.
         self._opened: dict[int, Table | None] = {}
         self._opened = dict(self._mapped(lambda place: (place, self._table(place)), _sampled(self.parts)))
-        self.tables = list(filter(None, self._opened.values()))
+        self.sampled = {place: table for place, table in self._opened.items() if table}
+        self.tables = list(self.sampled.values())
         for place in (place for place, table in sorted(self._opened.items()) if table is None):
             self.warnings.append(f"{self.parts[place].files[0].url} is empty and adds no examples.")
         if not self.tables:
@@ -65,6 +66,12 @@ class Survey:
 
     def has(self, name: str) -> bool:
         return self._is_chosen(name) and any(table.has(name) for table in self.tables)
+
+    def lacking(self, name: str, places: Sequence[int]) -> set[int]:
+        """Those of these parts that lack a column. All are opened only if one of the sampled ones does."""
+        if all(self.sampled[place].has(name) for place in places if place in self.sampled):
+            return set()
+        return {place for place, has in self.each(lambda place, table: (place, table.has(name)), places) if not has}
 
     def _is_chosen(self, name: str) -> bool:
         """Whether a README's `columns`, if there is one, has this column or the object that it is a field of."""

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from beam_jobs import cutting
+from beam_jobs.formats.archives import Member
 from beam_jobs.formats.tables import Batch, Table, TableRange
 from beam_jobs.formats.tables.batch import Mark, flags, is_binary, is_file
 from beam_jobs.source import Example, Record, Rows
@@ -32,6 +33,7 @@ class Linked(NamedTuple):
     cut: list[tuple[TableRange, int]]  # Shares of rows, with the size of their files.
     files: list[FileInfo]
     zips: list[FileInfo]
+    members: set[Member]  # Of the zips.
     folders: set[str]  # Those of the main column's paths, as `places` gives them.
 
 
@@ -52,7 +54,7 @@ def plan(table: Table, columns: Sequence[str], main: str, zips: Sequence[FileInf
         (TableRange(first, stop, marks[indices.searchsorted(first, "right") - 1]), int(ends[stop] - ends[first]))
         for first, stop in itertools.pairwise(cuts)
     ]
-    return Linked(shares, sorted(finder.files), sorted(finder.zips), folders)
+    return Linked(shares, sorted(finder.files), sorted(finder.zips), finder.members, folders)
 
 
 def places(batch: Batch, column: str, zips: Sequence[FileInfo]) -> list[str]:

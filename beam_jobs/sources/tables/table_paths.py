@@ -21,15 +21,22 @@ _CELLS_LOOKED_AT = 1000
 def plan(
     source: OwnFiles, survey: Survey, columns: list[str], path_column: str, has_split_column: bool
 ) -> tuple[dict[int, list[tuple[TableRange, int]]], dict[int, dict[str, Any]]]:
-    """For tables whose `columns` hold paths: each part's shares, and what it is told of zips and splits."""
-    listed = [one.file for listing in survey.listings for one in (*listing.files, *listing.others)]
+    """For tables whose `columns` hold paths: each part's shares, and what it is told of zips and splits.
+
+    The photos in those zips that no row names join the survey's `others`.
+    """
+    listed = {one.file: one.name for listing in survey.listings for one in (*listing.files, *listing.others)}
     zips = [file for file in listed if archives.is_zip(file.url)]
-    cuts, own, files = {}, {}, set[FileInfo]()
+    cuts, own, files, named = {}, {}, set[FileInfo](), set[Member]()
     planned = survey.each(lambda place, table: (place, table_images.plan(table, columns, path_column, zips)))
     for place, linked in planned:
         by_path = {} if has_split_column else _path_patterns(source, survey, place, linked.folders)
         cuts[place], own[place] = linked.cut, {"zips": linked.zips, "by_path": by_path}
         files.update(linked.files, linked.zips)
+        named |= linked.members
+    for file in filter(files.__contains__, zips):
+        unnamed = (one for one in archives.zip_members(file.url) if one not in named and unread.is_media(one.name))
+        survey.others += (member._replace(name=f"{listed[file]}/{member.name}") for member in unnamed)
     survey.files += sorted(files.difference(survey.files))
     return cuts, own
 

@@ -7,8 +7,9 @@ from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from beam_jobs.formats.tables.batch import Batch, fold
+from beam_jobs.formats.tables.batch import Batch, flags, fold
 from beam_jobs.source import NOT_DECLARED
 from beam_jobs.sources import cards, split_flags, split_names
 from beam_jobs.sources.split_names import DEFAULT, WORDS
@@ -21,8 +22,11 @@ _CAPITAL = re.compile(r"(?<=[a-z])(?=[A-Z])")
 
 def of_rows(batch: Batch, column: str, names: Mapping[str, str], fallback: str = DEFAULT) -> pa.Array:
     """By the values of `column`. A row with no known split is noted, and is counted in `fallback`."""
-    words = batch.words(column).dictionary_encode()
-    names = split_flags.meanings(column) | dict(names)
+    return _of_words(batch, column, batch.words(column), split_flags.meanings(column) | dict(names), fallback)
+
+
+def _of_words(batch: Batch, column: str, cells: pa.Array, names: Mapping[str, str], fallback: str) -> pa.Array:
+    words = cells.dictionary_encode()
     splits = [split if word else fallback for word, split in _splits_of(words, names)]
     unknown = np.array([split is None for split in splits])[words.indices.to_numpy()]
     batch.note_bad(column, unknown, "is not train, validation or test. Map it to a split in `split_names`")
@@ -68,15 +72,24 @@ def _starts_true(survey: Survey, column: str) -> bool:
     return True
 
 
-def refuse_flagged(batch: Batch, column: str, chosen: str | None) -> None:
-    """Stops if the flag `column` holds out a row that would be `train`. `chosen` is the flag that gives the splits."""
-    is_lost = batch.is_one_of(column, split_flags.held_out(column))
-    advice = f"To go by that column, --set split_column={column}. To train on all rows, --set split_column=null."
+def divided(batch: Batch, splits: pa.Array, flag: str, fallback: str) -> pa.Array:
+    """`splits`, in which the rows of `train` go by the column `flag`. It brings no other row into training."""
+    is_train = flags(pc.equal(splits, DEFAULT))
+    cells = pc.if_else(is_train, batch.words(flag, required=False), DEFAULT)
+    batch.note_missing(flag, flags(pc.equal(cells, "")))
+    return pc.if_else(is_train, _of_words(batch, flag, cells, split_flags.meanings(flag), fallback), splits)
+
+
+def refuse_flagged(batch: Batch, splits: pa.Array, column: str, chosen: str | None) -> None:
+    """Stops if the flag `column` holds out a row whose split is `train`. `chosen` is the column that gives splits."""
+    is_lost = batch.is_one_of(column, split_flags.held_out(column)) & flags(pc.equal(splits, DEFAULT))
+    is_lost[list(batch.missing | batch.bad | batch.filtered)] = False
+    advice = f"To go by that column, --set split_column={column}. To train on those rows, --set split_column=null."
     if chosen:
-        is_lost = is_lost & ~batch.is_one_of(chosen, split_flags.held_out(chosen))
+        alone = "split_names.train=train" if split_flags.meanings(chosen) else f"split_column={chosen}"
         advice = (
             f"To go by both it and {chosen!r}, join them into one column `split`. To go by {chosen!r} alone, "
-            "--set split_names.train=train."
+            f"--set {alone}."
         )
     if is_lost.any():
         index = int(is_lost.argmax())

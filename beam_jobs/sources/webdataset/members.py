@@ -17,9 +17,11 @@ from prebatch.format.columns import BYTES, STRING
 from prebatch.format.roles import named_role
 from prebatch.writer.rows import Ragged
 from transforms.images import Decoding
+from transforms.json_objects import without_repeats
 
 IMAGE, MASK, ARRAY, JSON, CLASS = "image", "mask", "array", "json", "class"
 
+_DECODER = json.JSONDecoder(object_pairs_hook=without_repeats)
 _FILE_TYPES = (IMAGE, MASK, ARRAY, BYTES)
 _TYPES = (*NUMBER_TYPES, STRING, JSON, CLASS, *_FILE_TYPES)
 _BY_EXTENSION = {
@@ -123,7 +125,7 @@ def _type_of(values: Sequence[Any]) -> str:
 
 def parse_json(data: bytes) -> Any:
     try:
-        return json.loads(_text(data))
+        return _DECODER.decode(_text(data))
     except (ValueError, RecursionError) as error:
         raise BadRecordError(f"it is not valid JSON: {error}") from None
 

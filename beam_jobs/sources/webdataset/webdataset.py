@@ -80,7 +80,7 @@ class WebDataset(DecodesPhotos, SplitFiles):
         told = {"columns": settled, "passed_over": passed_over, "doubted_fields": doubted}
         units = [Unit(unit.where | told, unit.size) for unit in plan.units]
         roles = {name: role for name, mapped in columns.settled.items() if (role := role_of(mapped, name))}
-        counts = {} if self._has_split_field() else plan.counts
+        counts = self.total_of(listings) if self._has_split_field() else plan.counts
         return Plan(units, plan.files, classes, warnings=warnings, roles=roles, counts=counts)
 
     def _has_split_field(self) -> bool:
@@ -100,14 +100,14 @@ class WebDataset(DecodesPhotos, SplitFiles):
         }
 
     def _account_for(self, extensions: list[str], first: list[Sample]) -> list[str]:
-        """A warning about the kinds of file that are not stored or, if the recipe chooses no columns, an error."""
+        """Stops at kinds of file that are not stored, unless `unread` allows it. `columns` only adds kinds."""
         if not extensions:
             return []
         is_in_all = all(extensions[0] in dict(sample.members) for sample in first)
         how = f"--set columns.{_column_for(extensions[0])}={extensions[0]}" if is_in_all else _storing(extensions[0])
         endings = ", ".join(f".{extension}" for extension in extensions[:5])
         problem = f"Files that end in {endings} are not stored. To store them, name them in `columns`, as in {how}."
-        if not self.columns and self.unread == "error":
+        if self.unread == "error":
             raise InputError(f"{problem} If they are not wanted, --set unread=skip.")
         return [problem]
 

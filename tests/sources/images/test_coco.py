@@ -124,7 +124,9 @@ def test_appended_rows_are_reported_with_their_objects(built, tmp_path):
 
     shutil.copytree(built, tmp_path / "built")
     coco.write(tmp_path / "more", "train2018", count=2)
-    assert not main(["append", str(tmp_path / "built"), "--input", str(tmp_path / "more")])
+    assert not main(
+        ["append", str(tmp_path / "built"), "--input", str(tmp_path / "more"), "--set", "repeated_ids=keep"]
+    )
     assert not main(["inspect", str(tmp_path / "built"), "--html", str(tmp_path / "report.html")])
     assert len(prebatch.open(tmp_path / "built")) == 8
     assert "1 x dog, 1 x person" in (tmp_path / "report.html").read_text().replace("person, 1 x dog", "dog, 1 x person")
@@ -201,3 +203,33 @@ def test_json_is_walked_alike_wherever_its_chunks_end(monkeypatch):
     for end in range(3, len(data) - 1, 7):
         with pytest.raises(InputError, match=r"cut short|UTF-8"):
             list(json_members.list_items(io.BytesIO(data[:end]), "x"))
+
+
+def test_photos_that_no_annotation_names(tmp_path):
+    coco.write(tmp_path, "val2017", count=2)
+    path = coco.write(tmp_path, count=2)
+    shutil.copytree(tmp_path / "val2017", tmp_path / "test2017")
+    assert len(decoded(tmp_path)) == 4
+    shutil.copy(tmp_path / "train2017/0.jpg", tmp_path / "train2017/stray.jpg")
+    for keys in ({}, {"splits": ["train"]}):
+        with pytest.raises(InputError, match=r"stray\.jpg.*unread=skip"):
+            decoded(tmp_path, **keys)
+    assert (len(decoded(tmp_path, unread="skip")), len(decoded(path))) == (4, 2)
+
+
+def test_several_inputs_share_their_categories_and_keep_their_splits(tmp_path):
+    inputs = [str(tmp_path / "train"), str(tmp_path / "val")]
+    coco.write(tmp_path / "train", "a", count=1)
+    other = coco.write(tmp_path / "val", "b", count=1)
+    changed(other, lambda content: content.update(categories=[{"id": 3, "name": "owl"}]))
+    changed(other, lambda content: content["annotations"][0].update(category_id=3))
+    plan = (source := Coco()).plan_several(inputs)
+    labels = {one.split: source.decode(one)["box_labels"].values for unit in plan.units for one in source.read(unit)}
+    assert {split: plan.classes[label] for split, (label,) in labels.items()} == {"train": "dog", "validation": "owl"}
+    with pytest.raises(InputError, match=r"image id 100.*repeated_ids=keep"):
+        Coco(split="train").plan_several(inputs)
+    assert Coco(split="train", repeated_ids="keep").plan_several(inputs).units
+    person = {"id": 1, "name": "person", "keypoints": ["left_eye", "nose", "right_eye"]}
+    changed(other, lambda content: content["categories"].append(person))
+    with pytest.raises(InputError, match="other keypoints"):
+        source.plan_several(inputs)

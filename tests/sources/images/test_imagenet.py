@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 import prebatch
-from beam_jobs.sources.images.image_folder import ImageFolder
+from beam_jobs.sources.images.image_folder import ImageFolder, UnlabelledImages
 from beam_jobs.sources.images.imagenet.imagenet import ImageNet
 from tests import photos, stores
 from tests.builds import build, read_rows
@@ -307,13 +307,13 @@ def test_the_miniature_tars_of_tfds(tmp_path, shared_data):
     ],
 )
 def test_other_pictures_beside_the_download_shift_no_label(tmp_path, beside, warning):
-    found, plan = records(ImageNet(), write(tmp_path, LAYOUTS["official"] | beside))
+    found, plan = records(ImageNet(unread="skip"), write(tmp_path, LAYOUTS["official"] | beside))
     assert (found, plan.classes) == (EXPECTED, WNIDS)
     assert [warning in text for text in plan.warnings] == [True] * bool(warning)
 
 
 def test_a_folder_that_is_no_wnid_is_no_class_among_wnids(tmp_path):
-    _, plan = records(ImageNet(), write(tmp_path, IN_FOLDERS | {"figures/plot.png": jpeg(1)}))
+    _, plan = records(ImageNet(unread="skip"), write(tmp_path, IN_FOLDERS | {"figures/plot.png": jpeg(1)}))
     assert plan.classes == WNIDS
     assert "figures/plot.png" in plan.warnings[0]
 
@@ -358,7 +358,7 @@ def test_wrappers_and_archives_are_not_classes(tmp_path, files):
 @pytest.mark.parametrize(
     ("files", "classes", "warning"),
     [
-        (pets("photos/") | {"docs/banner.png": b""}, ["docs", "photos"], "'photos' is taken as one class"),
+        (pets("photos/") | {"docs/1.png": b"", "classes.txt": "docs\nphotos"}, ["docs", "photos"], None),
         (pets("train/") | {"val/images/1.jpg": b""}, ["cat", "dog"], "validation has no class folders"),
         (
             pets("train/") | {"val/ant/1.jpg": b"", "val/dog/1.jpg": b""},
@@ -381,3 +381,26 @@ def test_two_folders_for_one_split_are_refused(tmp_path):
     (write(tmp_path, pets("train/") | pets("val/")) / "validation").symlink_to("val")
     with pytest.raises(prebatch.InputError, match="val and validation are both the split validation"):
         ImageFolder().plan(str(tmp_path))
+
+
+def test_a_class_that_holds_only_folders_must_be_listed(tmp_path):
+    with pytest.raises(prebatch.InputError, match=r"'photos' would be one class.*classes=FILE"):
+        ImageFolder().plan(str(write(tmp_path, pets("photos/") | {"docs/1.png": b""})))
+
+
+@pytest.mark.parametrize(("trained", "evaluated"), [(range(1, 1000), ()), (range(1, 3), range(3))])
+def test_a_missing_class_does_not_renumber_the_others(tmp_path, trained, evaluated):
+    files = {f"train/n{number:08}/{number}.jpg": b"" for number in trained}
+    files |= {f"val/n{number:08}/{number}.jpg": b"" for number in evaluated}
+    write(tmp_path, {"train.tar": tar(files), "classes.txt": "\n".join(f"n{number:08}" for number in range(1000))})
+    with pytest.raises(prebatch.InputError, match="classes=FILE"):
+        ImageNet(splits=["train"]).plan(str(tmp_path))
+    by_key, _ = records(ImageNet(splits=["train"], classes=str(tmp_path / "classes.txt")), tmp_path)
+    assert by_key["train", "2.jpg"][0] == 2
+
+
+def test_unlabelled_files_that_are_not_read_stop_the_build(tmp_path):
+    write(tmp_path, {"1.jpg": b"", "2": b"a photo"})
+    with pytest.raises(prebatch.InputError, match="unread=skip"):
+        UnlabelledImages(split="train").plan(str(tmp_path))
+    assert len(records(UnlabelledImages(split="train", unread="skip"), tmp_path)[0]) == 1

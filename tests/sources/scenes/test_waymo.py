@@ -78,10 +78,12 @@ def test_keys_and_splits_are_the_same_from_any_folder_level(tmp_path):
         }
 
 
-def test_depth_in_some_files_only_is_dropped_with_a_warning(tmp_path):
+def test_depth_in_some_files_only_is_dropped_only_if_that_is_allowed(tmp_path):
     records.write(tmp_path / "training/camera_1" / SHARD, [converted(0, depth=np.ones(SIZE))], "ZLIB")
     records.write(tmp_path / "validation/camera_1" / SHARD, [b"\xff", converted(1)], "ZLIB")
-    run = records.Run(WaymoOpen(), tmp_path)
+    with pytest.raises(InputError, match="unread=skip"):
+        WaymoOpen().plan(str(tmp_path))
+    run = records.Run(WaymoOpen(unread="skip"), tmp_path)
     assert "'depth' is not stored" in run.plan.warnings[0]
     assert list(run.bad) == [f"validation/camera_1/{SHARD}:0"]
     assert all("depth" not in row for rows in run.splits.values() for row in rows.values())

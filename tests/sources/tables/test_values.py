@@ -231,7 +231,6 @@ def test_minus_one_is_unlabelled(tmp_path, train, test, keys, expected):
     ("text", "warning"),
     [
         ("n\n1200.0\n3\n", "written like 1200.0"),
-        ("n\n1.200\n35\n", "decimal point"),
         ("n\n$5\n$1.50\n", "currency"),
         ("order_date\n45292\n45293\n", "spreadsheet's dates"),
         ("x\n2024-01-01\n2024-01-02\n45294\n", "spreadsheet's dates"),

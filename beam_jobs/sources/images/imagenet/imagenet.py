@@ -18,14 +18,16 @@ from beam_jobs.sources.images.imagenet.imagenet_files import Contents, is_valida
 from beam_jobs.sources.images.imagenet.imagenet_labels import GROUND_TRUTH, META, SOLUTION, image_number
 from beam_jobs.sources.images.imagenet.wnids import WNID
 from beam_jobs.sources.photos import AS_IN_TENSORFLOW
+from beam_jobs.sources.unread import LeavesOut, mention
 from beam_jobs.sources.wanted import KnowsSplits
 from prebatch import storage
 from prebatch.errors import InputError
 
 _MAX_SIDE_FILE_BYTES = 256 << 20
+_CLASS_COUNT = 1000
 
 
-class ImageNet(ImageSource, KnowsSplits):
+class ImageNet(ImageSource, LeavesOut, KnowsSplits):
     DEFAULT_DECODING = AS_IN_TENSORFLOW
 
     classes: SideFile | None = None
@@ -53,7 +55,8 @@ class ImageNet(ImageSource, KnowsSplits):
         if strays and not train:
             raise InputError(f"{strays[0].name} is in no class folder, and its name does not start with a wnid.")
         validation = contents.validation if self.wants("validation") else []
-        warnings = contents.warnings + image_sets.passed_over(strays, "outside the class folders")
+        warnings = self.leave_out([*contents.strays, *strays], "that are no images in a split's class folders")
+        warnings += mention(contents.others, "that are neither images nor class tars")
         _refuse_copies(train)
         _refuse_copies(validation)
 
@@ -68,6 +71,9 @@ class ImageNet(ImageSource, KnowsSplits):
         warnings += image_sets.untrained(evaluated | listed, trained)
 
         classes = sorted(listed or trained | evaluated)
+        if not listed:
+            image_sets.refuse_nested(name for name in contents.doubtful if name in classes)
+            _refuse_renumbering(classes, contents.validation)
         labels = {name: label for label, name in enumerate(classes)}
         table = {str(number): labels[name] for number, name in by_number.items() if name in labels}
         items = [Item(member, split, labels[name] if name else table) for member, split, name in train + validation]
@@ -107,6 +113,21 @@ def _in_classes(images: list[ImageOrTar], listed: set[str]) -> tuple[list[ImageO
     classes = wnids | listed if wnids else names
     kept = [image for image in images if image.class_name in classes]
     return kept, [image.member for image in images if image.class_name not in classes]
+
+
+def _refuse_renumbering(classes: list[str], validation: list[ImageOrTar]) -> None:
+    """Stops if a class seems to be missing or extra by accident. A small selection is a dataset of its own."""
+    unbuilt = {name for _, _, name in validation if name and WNID.fullmatch(name)}.difference(classes)
+    if unbuilt:
+        problem = f"The class {min(unbuilt)} has validation images and no training images"
+    elif 0 < abs(len(classes) - _CLASS_COUNT) < _CLASS_COUNT // 2:
+        problem = f"The input has {len(classes):,} classes, not {_CLASS_COUNT:,}"
+    else:
+        return
+    raise InputError(
+        f"{problem}, so others would get new numbers. Fetch what is missing, or list the wnids to number in a file "
+        "and --set classes=FILE. For the published numbers, LOC_synset_mapping.txt will do."
+    )
 
 
 def _with_class(image: ImageOrTar, by_number: dict[int, str]) -> ImageOrTar:

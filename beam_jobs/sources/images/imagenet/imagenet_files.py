@@ -33,7 +33,9 @@ class Contents:
     validation: list[ImageOrTar] = dataclasses.field(default_factory=list)
     label_files: dict[str, Member] = dataclasses.field(default_factory=dict)  # By lower-case base name.
     devkit: str | None = None
-    warnings: list[str] = dataclasses.field(default_factory=list)
+    strays: list[Member] = dataclasses.field(default_factory=list)  # Images in no split, and others in a class folder.
+    others: list[Member] = dataclasses.field(default_factory=list)  # Neither images nor among them.
+    doubtful: list[str] = dataclasses.field(default_factory=list)  # As in `Classified`.
 
 
 def survey(inputs: Sequence[str], split_folders: bool | None) -> Contents:
@@ -61,10 +63,10 @@ def _survey(contents: Contents, input: str, conventions: Conventions) -> list[Fi
         elif _is_remote_validation_tar(file.url):
             images.append(ImageOrTar(member, "validation", None))
         elif members := list(archives.members(file.url)):
-            images += _place(contents, conventions, members, member.name, split_names.of_container(member.name))
+            images += _place(contents, conventions, members, split_names.of_container(member.name))
         else:
             raise InputError(f"{file.url} is an archive with no files in it. Fetch it again.")
-    images += _place(contents, conventions, loose, "the input", split_names.of_folder(storage.name(root)))
+    images += _place(contents, conventions, loose, split_names.of_folder(storage.name(root)))
 
     named, unnamed, validation = (
         [image for image in images if image.split == split] for split in ("train", _UNNAMED, "validation")
@@ -72,7 +74,7 @@ def _survey(contents: Contents, input: str, conventions: Conventions) -> list[Fi
     contents.validation += validation
     contents.train += named or [image._replace(split="train") for image in unnamed]
     if named:  # Such as ImageNet-R or some figures, which would otherwise add classes and shift every label.
-        contents.warnings += image_sets.passed_over([image.member for image in unnamed], "that belong to no split")
+        contents.strays += (image.member for image in unnamed)
 
     # Unrelated files, such as notes or a log beside the archives, may change without causing a rebuild.
     used = {image.member.url for image in images} | {member.url for member in contents.label_files.values()}
@@ -83,11 +85,9 @@ def is_validation_image(name: str) -> bool:
     return _VALIDATION_IMAGE.match(posixpath.basename(name)) is not None
 
 
-def _place(
-    contents: Contents, conventions: Conventions, members: list[Member], container: str, split: str | None
-) -> list[ImageOrTar]:
-    """The images of one archive, or of the loose files. Label files and warnings go into `contents`."""
-    images, others = [], []
+def _place(contents: Contents, conventions: Conventions, members: list[Member], split: str | None) -> list[ImageOrTar]:
+    """The images of one archive, or of the loose files. Label files and what is left out go into `contents`."""
+    images = []
     for member in members:
         base = posixpath.basename(member.name)
         if base.lower() in (GROUND_TRUTH, META, SOLUTION) and "devkit_t3" not in member.name.lower():
@@ -95,12 +95,12 @@ def _place(
         elif image_sets.is_image(base) or class_of_tar(base):
             images += [] if _TEST_IMAGE.match(base) else [member]
         elif not image_sets.is_note(base) and ("/" in member.name or member.offset):
-            others.append(member)
-    placed, outside, doubts, _ = image_sets.classify(images, split or _UNNAMED, conventions)
+            is_in_class = WNID.fullmatch(storage.name(posixpath.dirname(member.name)))
+            (contents.strays if is_in_class else contents.others).append(member)
+    placed, outside, doubtful, _ = image_sets.classify(images, split or _UNNAMED, conventions)
     placed += (ImageOrTar(member, "validation", None) for member in outside if is_validation_image(member.name))
-    outside = [member for member in outside if not is_validation_image(member.name)]
-    contents.warnings += doubts + image_sets.passed_over(outside, f"outside the split folders of {container}")
-    contents.warnings += image_sets.passed_over(others, f"in {container} that are neither images nor class tars")
+    contents.strays += (member for member in outside if not is_validation_image(member.name))
+    contents.doubtful += doubtful
     by_split = ([image for image in placed if image.split == name] for name in ("train", _UNNAMED, "validation"))
     return [image for same_split in by_split for image in _by_file_name(same_split)]
 

@@ -9,12 +9,14 @@ import numpy as np
 import pydantic
 
 from beam_jobs import inputs
+from beam_jobs.formats.archives import Member
 from beam_jobs.formats.example import Features
 from beam_jobs.formats.tfrecord import read_records
 from beam_jobs.source import Cutter, Example, Filtered, Plan, Record, Unit
 from beam_jobs.sources import cutters
 from beam_jobs.sources.scenes.waymo import shots
 from beam_jobs.sources.scenes.waymo.boxes import CLASSES
+from beam_jobs.sources.unread import LeavesOut
 from beam_jobs.sources.wanted import KnowsSplits
 from prebatch import storage
 from prebatch.errors import BadRecordError, InputError, unknown
@@ -42,7 +44,7 @@ def _camera_numbers(value: Any) -> list[int]:
     return sorted(numbers)
 
 
-class WaymoOpen(KnowsSplits):
+class WaymoOpen(LeavesOut, KnowsSplits):
     cameras: Annotated[tuple[int, ...], pydantic.BeforeValidator(_camera_numbers)] = (1,)
     image_size: tuple[pydantic.PositiveInt, pydantic.PositiveInt] = (128, 192)
     drop_unlabelled: tuple[str, ...] = ("validation",)
@@ -58,7 +60,9 @@ class WaymoOpen(KnowsSplits):
                 "training/camera_1/*tfrecords*, training/segment-*.tfrecord "
                 "or training/camera_image/*.parquet."
             )
-        splits, warnings = _splits(files, root)
+        splits = _splits(files, root)
+        strays = [Member(inputs.relative(one.url, root), one.url, 0, one.size) for one in files if one not in splits]
+        warnings = self.leave_out(strays, "in no training or validation folder")
         kinds: dict[str, FileInfo] = {}
         optional: dict[str, list[str]] = {}
         units, used = [], []
@@ -83,7 +87,7 @@ class WaymoOpen(KnowsSplits):
         if len(kinds) > 1:
             listed = " and ".join(f"{kind} ({file.url})" for kind, file in kinds.items())
             raise InputError(f"The input holds {listed}, which may be the same frames. Point --input at one kind.")
-        columns = _common_columns(optional, warnings)
+        columns = _common_columns(optional, warnings, may_skip=self.unread == "skip")
         if bare := [unit.where["url"] for unit in units if _V2 in kinds and "labels" not in unit.where]:
             warnings.append(
                 f"{len(bare)} of {len(units)} segments, such as {bare[0]}, have a missing or zero-byte "
@@ -162,7 +166,7 @@ class WaymoOpen(KnowsSplits):
         return example
 
 
-def _splits(files: list[FileInfo], root: str) -> tuple[dict[FileInfo, str], list[str]]:
+def _splits(files: list[FileInfo], root: str) -> dict[FileInfo, str]:
     """Each file's split, by its folders. Files in no split's folder are `train`, if all of them are so."""
     # The input may itself be a split's folder, or the camera or component folder inside that.
     top = storage.parent(storage.parent(root) if storage.name(root).startswith("camera_") else root)
@@ -171,11 +175,7 @@ def _splits(files: list[FileInfo], root: str) -> tuple[dict[FileInfo, str], list
         for folder in inputs.relative(file.url, top).split("/")[:-1]:
             if match := _SPLIT_FOLDER.fullmatch(folder):
                 splits[file] = "train" if match["train"] else "validation"
-    if not splits:
-        return dict.fromkeys(files, "train"), []
-    strays = [file.url for file in files if file not in splits]
-    note = f"{len(strays)} files lie in no training or validation folder and are left out, such as "
-    return splits, [note + strays[0]] if strays else []
+    return splits or dict.fromkeys(files, "train")
 
 
 def _look_into(file: FileInfo) -> tuple[str, list[str] | None]:
@@ -196,7 +196,7 @@ def _look_into(file: FileInfo) -> tuple[str, list[str] | None]:
     return (_CONVERTED if "tfrecords" in name else _V1), None
 
 
-def _common_columns(optional: dict[str, list[str]], warnings: list[str]) -> list[str]:
+def _common_columns(optional: dict[str, list[str]], warnings: list[str], *, may_skip: bool) -> list[str]:
     columns = []
     for name in _OPTIONAL:
         lacking = [url for url, features in optional.items() if name not in features]
@@ -204,6 +204,8 @@ def _common_columns(optional: dict[str, list[str]], warnings: list[str]) -> list
             columns.append(name)
         elif len(lacking) < len(optional):
             warnings.append(f"{name!r} is not stored, because some files lack it, such as {lacking[0]}.")
+            if not may_skip:
+                raise InputError(f"{warnings[-1]} Convert all files alike or, to do without it, --set unread=skip.")
     return columns
 
 

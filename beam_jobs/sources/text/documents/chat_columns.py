@@ -15,6 +15,8 @@ from prebatch.errors import InputError
 PAIR = "prompt", "completion"
 RATINGS = "label", "kto_tag"  # In preference data, false marks an answer that a model should not give.
 
+_FALSE = "false", "0", "0.0"
+
 
 def beside_messages(survey: Survey, system_column: str | None, is_named: bool) -> dict[str, ColumnChoice]:
     """What a template is given besides the messages. Any row of any file in `survey` may be the first to have some.
@@ -31,17 +33,17 @@ def beside_messages(survey: Survey, system_column: str | None, is_named: bool) -
 
 def refuse_false_labels(batch: Batch, column: str) -> None:
     """Stops at a row that is false in `column`, which may as well be a class as a verdict on the answer."""
-    for index in np.flatnonzero(batch.is_one_of(column, ["false"])).tolist():
+    for index in np.flatnonzero(batch.is_one_of(column, _FALSE)).tolist():
         if index not in batch.filtered:
             raise InputError(
-                f"{batch.file}, row {batch.rows[index]} has false in column {column!r}, as preference data marks an "
-                "answer that should not be learnt. To leave such rows out, --set false_labels=drop. To learn them "
-                "too, --set false_labels=keep."
+                f"{batch.file}, row {batch.rows[index]} has false or 0 in column {column!r}, as preference data "
+                "marks an answer that should not be learnt. To leave such rows out, --set false_labels=drop. To learn "
+                "them too, --set false_labels=keep."
             )
 
 
 def filter_false_labels(batch: Batch, column: str) -> None:
-    for index in np.flatnonzero(batch.is_one_of(column, ["false", "0", "0.0"])).tolist():
+    for index in np.flatnonzero(batch.is_one_of(column, _FALSE)).tolist():
         batch.filtered.setdefault(index, "false_label")
 
 
