@@ -168,14 +168,16 @@ def _building(builders: Results) -> str:
     def row(builder: dict[str, Any]) -> list[object]:
         wall = further(builder, "wall_s")
         by_size = list(zip(*builder["rounds"], strict=True))
+
+        def medians(name: str) -> str:
+            return " and ".join(number(statistics.median(run[name] for run in runs)) for runs in by_size)
+
         return [
             wall,
             *(ratios(wall, further(builders[name], "wall_s")) for name in (POOL, "prebatch")),
             further(builder, "cpu_s"),
-            *(
-                " and ".join(number(statistics.median(run[name] for run in runs)) for runs in by_size)
-                for name in ("wall_s", "memory_mb")
-            ),
+            medians("wall_s"),
+            medians("memory_mb"),
         ]
 
     sizes = " and ".join(f"{run['images']:,}" for run in builders[POOL].get("rounds", [[]])[0])

@@ -71,8 +71,9 @@ def derive(
 
 def _keys(overrides: Mapping[str, Any]) -> DeriveKeys:
     given = yaml_files.overridden({}, overrides)
-    for key in given.keys() - DeriveKeys.model_fields.keys():
-        raise unknown("key for `derive`", key, DeriveKeys.model_fields)
+    for key in given:
+        if key not in DeriveKeys.model_fields:
+            raise unknown("key for `derive`", key, DeriveKeys.model_fields)
     return validated(DeriveKeys, given)
 
 

@@ -183,11 +183,14 @@ def figures(tally: Tally, names: Sequence[str]) -> dict[str, Any]:
 
 def _dropped(counted: Iterable[tuple[Any, ...]], names: Sequence[str]) -> list[dict[str, Any]]:
     noted = [key for key in counted if key[0] in names and key[1:2] == ("dropped",)]
-    return [
-        {"key": key, "label": label, "confidence": confidence, "reason": why}
-        | ({} if place is None else {"segment": names.index(name), "row": place})
-        for name, _, why, confidence, key, label, place in sorted(noted, key=lambda one: one[3:5], reverse=True)
-    ][:_DROPPED_SHOWN]
+    noted.sort(key=lambda one: one[3:5], reverse=True)  # By confidence, and then by key.
+    shown = []
+    for name, _, why, confidence, key, label, place in noted[:_DROPPED_SHOWN]:
+        row = {"key": key, "label": label, "confidence": confidence, "reason": why}
+        if place is not None:
+            row |= {"segment": names.index(name), "row": place}
+        shown.append(row)
+    return shown
 
 
 def _make_certain(rows: np.ndarray, which: np.ndarray) -> None:
@@ -195,4 +198,6 @@ def _make_certain(rows: np.ndarray, which: np.ndarray) -> None:
     if TOP_LABELS in (rows.dtype.names or ()):
         rows[TOP_LABELS][which] = NO_LABEL
         rows[TOP_SCORES][which] = 0
-        rows[TOP_LABELS][which, 0], rows[TOP_SCORES][which, 0] = rows["label"][which], rows["label"][which] != NO_LABEL
+        labels = rows["label"][which]
+        rows[TOP_LABELS][which, 0] = labels
+        rows[TOP_SCORES][which, 0] = labels != NO_LABEL

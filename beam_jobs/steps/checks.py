@@ -53,7 +53,8 @@ def check_staged(job: Job, staged: Staged) -> Staged:
         if name not in arranged:
             raise InputError(f"`splits` names {name!r}, but the input has no records for it.")
     for name, parts in arranged.items():
-        specs = [staged_spec for part in parts if (staged_spec := staged.specs.get(Stream(ROWS, part.source)))]
+        streams = [Stream(ROWS, part.source) for part in parts]
+        specs = [staged.specs[stream] for stream in streams if stream in staged.specs]
         for spec, key in specs[1:]:
             rows.check_same(specs[0][0], spec, repr(specs[0][1]), repr(key))
         if parts[0].relabelled:

@@ -58,7 +58,8 @@ def lay_out(job: Job, staged: Staged) -> Layout:
         notes.warnings.append(f"No row has a usable true label, so there is no split {name}.")
         del notes.splits[name]
     own = {name for stream, (spec, _) in staged.specs.items() if stream.kind == ROWS for name in spec}
-    for name in deciding.covered(own, recipe.pseudo_labels):
+    if covered := deciding.covered(own, recipe.pseudo_labels):
+        name = covered[0]
         raise InputError(
             f"The rows' own column {name!r} would be replaced by that of the predictions. Store it under another "
             "name, or leave it out: the source's `columns` or `features` does either."
@@ -77,11 +78,13 @@ def lay_out(job: Job, staged: Staged) -> Layout:
                 shard_bytes=recipe.shard_bytes,
                 from_pointers=joining.label_columns(recipe, spec),
             )
-        if runs := staged.runs.get(stream := Stream(PART, pack.documents_part(part.name))):
+        stream = Stream(PART, pack.documents_part(part.name))
+        if runs := staged.runs.get(stream):
             cuts[stream.name] = Cut.of(stream.name, runs, staged.specs[stream][0], stored_batch=packs.DOCUMENTS_A_BATCH)
     for stream, runs in list(staged.runs.items()):
         if stream.kind == DROPPED:
-            staged.runs[Stream(PART, name := dropped_part(stream.name))] = runs
+            name = dropped_part(stream.name)
+            staged.runs[Stream(PART, name)] = runs
             cuts[name] = Cut.of(name, runs, DROPPED_COLUMNS)
     for name, cut in cuts.items():
         cuts[name] = dataclasses.replace(cut, side_fields=_side_fields(staged.runs[Stream(PART, name)][0].kind))

@@ -65,7 +65,7 @@ def shares_of(weights: Sequence[Fraction]) -> dict[int, DatasetSlots]:
     return {place: DatasetSlots(weights[place] / total, path) for place, path in forks.items()}
 
 
-class Ingredient(NamedTuple):
+class MixPart(NamedTuple):
     """One dataset of a mix."""
 
     place: int
@@ -77,7 +77,7 @@ _EVERY_SLOT = DatasetSlots(Fraction(1), ())
 
 
 def mixed_windows(
-    ingredients: Sequence[Ingredient],
+    mix_parts: Sequence[MixPart],
     shares: Schedule[Mapping[int, DatasetSlots]],
     per_batch: bool,
     layouts: Schedule[Lanes],
@@ -86,10 +86,10 @@ def mixed_windows(
 ) -> Iterator[Window]:
     """This host's rows from `start_step` on, for ever, in whole steps. With `per_batch`, shares are of steps."""
     settings = layouts.beside(shares)
-    courses = [_MixedCourse(one, settings, per_batch, seed) for one in ingredients]
-    first_rows = np.zeros(max(one.place for one in ingredients) + 1, np.int64)
-    first_rows[[one.place for one in ingredients]] = [one.first_row for one in ingredients]
-    has_turns = any(one.epochs.weights for one in ingredients)
+    courses = [_MixedCourse(one, settings, per_batch, seed) for one in mix_parts]
+    first_rows = np.zeros(max(one.place for one in mix_parts) + 1, np.int64)
+    first_rows[[one.place for one in mix_parts]] = [one.first_row for one in mix_parts]
+    has_turns = any(one.epochs.weights for one in mix_parts)
 
     for begin, end, (lanes, used) in settings.spans():
         if (first_step := max(begin, start_step)) >= end:
@@ -121,7 +121,7 @@ class _MixedCourse(Course):
 
     def __init__(
         self,
-        one: Ingredient,
+        one: MixPart,
         settings: Schedule[tuple[Lanes, Mapping[int, DatasetSlots]]],
         per_batch: bool,
         seed: int,

@@ -227,8 +227,9 @@ class Mix(BatchSource):
             dtypes = [spec[name].dtype for spec in packed if name in spec]
             if dtypes and all(dtype.startswith("uint") for dtype in dtypes):
                 widest = np.result_type(*set(dtypes)).name
-                for spec in (spec for spec in packed if name in spec and spec[name].is_numeric):
-                    spec[name] = dataclasses.replace(spec[name], dtype=widest)
+                for spec in packed:
+                    if name in spec and spec[name].is_numeric:
+                        spec[name] = dataclasses.replace(spec[name], dtype=widest)
         return specs
 
     def _kind(self, column: Column | None) -> str:
@@ -272,20 +273,21 @@ class Mix(BatchSource):
         return list(names)
 
     def _class_clash(self) -> str | None:
-        longest, names = max(((place, one.classes or []) for place, one in self._used.items()), key=lambda x: len(x[1]))
-        for place, dataset in self._used.items():
-            for label, (own, other) in enumerate(zip(dataset.classes or [], names, strict=False)):
+        by_place = {place: dataset.classes or [] for place, dataset in self._used.items()}
+        longest = max(by_place, key=lambda place: len(by_place[place]))
+        for place, names in by_place.items():
+            for label, (own, other) in enumerate(zip(names, by_place[longest], strict=False)):
                 if own != other:
                     return f"class {label} is {other!r} in datasets[{longest}] and {own!r} in datasets[{place}]"
         return None
 
     def _windows(self, layouts: Schedule[Lanes], seed: int, step: int) -> Iterator[Window]:
         first_rows = itertools.accumulate(map(len, self._stored.values()), initial=0)
-        ingredients = [
-            mix_order.Ingredient(place, one._epochs, first_row)
+        mix_parts = [
+            mix_order.MixPart(place, one._epochs, first_row)
             for (place, one), first_row in zip(self._used.items(), first_rows, strict=False)
         ]
-        return mix_order.mixed_windows(ingredients, self._shares, self._rules.per_batch, layouts, seed, step)
+        return mix_order.mixed_windows(mix_parts, self._shares, self._rules.per_batch, layouts, seed, step)
 
     def _batches(self, windows: Iterator[Window], request: Request, traffic: Traffic) -> Generator[Batch]:
         readers = [dataset._reader for dataset in self._stored.values()]

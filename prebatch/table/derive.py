@@ -92,11 +92,10 @@ def run(change: Change, call: Feeding, probed: Probed, columns: Spec, stale: Map
         own = [one for one in all_ranges if one.segment == number]
         row_set.add_group(_group(change, phase, own, earlier[number], read))
         for name in columns:
-            lacked = (
-                change.files.bits(row_set, row_set.lacking.get(name))
-                if kept[number]
-                else ~change.files.removed(row_set)
-            )
+            if kept[number]:
+                lacked = change.files.bits(row_set, row_set.lacking.get(name))
+            else:
+                lacked = ~change.files.removed(row_set)
             change.files.set_bits(row_set.lacking, name, lacked & ~stale[row_set])
             change.note_changed(row_set, name, stale[row_set])
     return read

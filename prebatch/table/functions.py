@@ -131,7 +131,8 @@ def _column(name: str, column: str, values: Any, keys: np.ndarray, expected: Col
         return values
     if not isinstance(values, list | tuple):
         values = _as_array(name, column, values)
-    if (count := len(values) if isinstance(values, list | tuple) or values.ndim else 0) != len(keys):
+    count = len(values) if isinstance(values, list | tuple) or values.ndim else 0
+    if count != len(keys):
         raise UsageError(f"{name} must give {column!r} a value for each row, but gave {count} for {len(keys)} rows.")
     if isinstance(values, np.ndarray) and values.dtype.kind in "biuf":
         kind = Column(values.dtype.name, values.shape[1:])

@@ -141,7 +141,10 @@ def _computed(change: Change, row_set: RowSet, segment: Segment) -> Iterator[np.
     A packed document is its tokens: the columns beside them, such as a score or a date, differ from crawl to crawl.
     """
     names = [name for name in change.state.notes[_COLUMNS] if name in segment.all_columns]
-    names = [name for name in names if row_set.is_positional or name != "label"] or names or ["key"]
+    if not row_set.is_positional and names != ["label"]:
+        names = [name for name in names if name != "label"]
+    if not names:
+        names = ["key"]
     if change.state.packs and fragments.CHECKSUM in names:
         names = [fragments.CHECKSUM]
     for rows in batching.joined((rows for _, rows in change.files.reader(segment).scan(names)), _BATCH_BYTES):

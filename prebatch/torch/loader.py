@@ -30,7 +30,7 @@ _LOADED_IN_A_PASS = (
 
 
 @dataclasses.dataclass
-class _State:
+class _LoaderState:
     """It is apart from the loader so that no reference cycle keeps threads alive."""
 
     plan: LoaderPlan
@@ -79,7 +79,9 @@ class Loader(torch.utils.data.IterableDataset):
         host = (hosts.torch_rank() or _UNKNOWN) if follows_rank else host
         reader = plan.check((0, 1) if host == _UNKNOWN else host)
         start_step = reader.run.checked_start(start_step)
-        self._state = _State(plan, reader.run, reader.steps, tensors.device_of(device), host, follows_rank, start_step)
+        self._state = _LoaderState(
+            plan, reader.run, reader.steps, tensors.device_of(device), host, follows_rank, start_step
+        )
         self._move_to(start_step)
         self._loop = _loop_over(self._state)
 
@@ -117,10 +119,10 @@ class Loader(torch.utils.data.IterableDataset):
 
     def on_host(self, host_index: int, host_count: int) -> "Loader":
         """A new loader of the same steps, which gives another slice of each."""
-        twin = Loader(self.plan, (host_index, host_count), self._state.device, 0)
-        twin._state.start_step = self.start_step
-        twin._move_to(self.step)
-        return twin
+        copy = Loader(self.plan, (host_index, host_count), self._state.device, 0)
+        copy._state.start_step = self.start_step
+        copy._move_to(self.step)
+        return copy
 
     def follow(self, host_index: int, host_count: int) -> None:
         """Takes the data-parallel rank from a trainer, in place of the process's. Host arguments of your own stay."""
@@ -201,12 +203,12 @@ class Loader(torch.utils.data.IterableDataset):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def __getstate__(self) -> _State:
+    def __getstate__(self) -> _LoaderState:
         self._state.refuse_inexact_consumers()
         host = self._state.known_host()
         return dataclasses.replace(self._state, host=host, is_under_lightning=consumers.is_lightning())
 
-    def __setstate__(self, state: _State) -> None:
+    def __setstate__(self, state: _LoaderState) -> None:
         self._state, self._loop = state, _loop_over(state)
 
     def _move_to(self, step: int) -> None:
@@ -218,12 +220,12 @@ class Loader(torch.utils.data.IterableDataset):
             state.shared[1:] = 0
 
 
-def _loop_over(state: _State) -> Loop[Any]:
+def _loop_over(state: _LoaderState) -> Loop[Any]:
     tally = LoopTally()
     return Loop(functools.partial(_in_this_process, state, tally.traffic), tally, state.run, state.steps)
 
 
-def _in_this_process(state: _State, traffic: Traffic, _: int) -> Generator[Any]:
+def _in_this_process(state: _LoaderState, traffic: Traffic, _: int) -> Generator[Any]:
     shared = state.shared.numpy()
     if state.steps is not None:
         state.step = 0 if shared[1] else int(shared[0])
@@ -241,7 +243,7 @@ def _in_this_process(state: _State, traffic: Traffic, _: int) -> Generator[Any]:
     state.step = 0  # So that a checkpoint made after an evaluation leaves the next one whole.
 
 
-def _read_ahead(state: _State, batches: Generator[Any]) -> Generator[Any]:
+def _read_ahead(state: _LoaderState, batches: Generator[Any]) -> Generator[Any]:
     """A training pass for accelerate. Loading a state closes it, which must not look like the end of an epoch."""
     loads = state.loads
     yield from batches
@@ -249,7 +251,7 @@ def _read_ahead(state: _State, batches: Generator[Any]) -> Generator[Any]:
         raise UsageError(_LOADED_IN_A_PASS)
 
 
-def _in_worker(state: _State, worker: int, workers: int) -> Generator[Any]:
+def _in_worker(state: _LoaderState, worker: int, workers: int) -> Generator[Any]:
     """Every `workers`th step. A DataLoader takes from its workers in turn, which puts the steps back in order."""
     if state.device is not None:
         raise UsageError(

@@ -78,7 +78,7 @@ class _ShardContent:
             offset += len(message)
             yield message
 
-        entries = np.zeros(len(heads), self.entries.dtype)
+        entries = np.zeros(len(heads), index.entry_type(self._spec))
         blocks = np.zeros(len(heads), _BLOCK)
         columns = np.array(heads, np.uint64).reshape(-1, 5).T
         entries["offset"], entries["checksum"], entries["length"], entries["rows"], blocks["metadata"] = columns

@@ -89,7 +89,7 @@ def test_a_mix(seed, monkeypatch):
     weights = some_schedule(rng, lambda: rng.permutation([1, *rng.choice([0, 1, 2, 7], 2)]).tolist())
 
     def order(layouts, step, weights=weights):
-        parts = [mix_order.Ingredient(place, epochs, 0) for place, (epochs, _) in enumerate(datasets)]
+        parts = [mix_order.MixPart(place, epochs, 0) for place, (epochs, _) in enumerate(datasets)]
         shares = weights.map(lambda own: mix_order.shares_of([Fraction(weight) for weight in own]))
         return mix_order.mixed_windows(parts, shares, per_batch, layouts, seed, step)
 
@@ -115,7 +115,7 @@ def test_a_weight_that_changes_at_every_step_still_gets_a_small_share():
     shares = Schedule.of(
         (step, mix_order.shares_of([Fraction(1 - own), Fraction(own)])) for step, own in enumerate(small)
     )
-    parts = [mix_order.Ingredient(place, Epochs(np.full(9, 8), 8), 0) for place in range(2)]
+    parts = [mix_order.MixPart(place, Epochs(np.full(9, 8), 8), 0) for place in range(2)]
 
     def order(layouts, step):
         return mix_order.mixed_windows(parts, shares, False, layouts, 0, step)
@@ -125,7 +125,7 @@ def test_a_weight_that_changes_at_every_step_still_gets_a_small_share():
 
 
 def test_hosts_keep_their_stored_batches_across_changes():
-    parts = [mix_order.Ingredient(place, Epochs(np.full(3000, 32), 32), 0) for place in range(2)]
+    parts = [mix_order.MixPart(place, Epochs(np.full(3000, 32), 32), 0) for place in range(2)]
     shares = Schedule.of((40 * at, mix_order.shares_of([Fraction(1), Fraction(2 + at % 2)])) for at in range(10))
 
     def order(layouts, step):

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from prebatch import native
 from prebatch.format.epochs import Epochs
-from prebatch.format.mix_order import Ingredient, mixed_windows, shares_of
+from prebatch.format.mix_order import MixPart, mixed_windows, shares_of
 from prebatch.format.order import Lanes
 from prebatch.format.schedule import Schedule
 
@@ -23,7 +23,7 @@ WEIGHTS = st.lists(st.integers(1, 1000) | st.floats(1e-4, 1), min_size=1, max_si
 def steps_of(batch_rows, weights, lanes, count, seed=0, start=0):
     """Rows and epochs, as [count, this host's rows]."""
     shares = shares_of([Fraction(weight) for weight in weights])
-    parts = [Ingredient(at, Epochs(np.array(batch_rows[at]), lanes.stored_batch), at * APART) for at in shares]
+    parts = [MixPart(at, Epochs(np.array(batch_rows[at]), lanes.stored_batch), at * APART) for at in shares]
     endless = mixed_windows(parts, Schedule((0,), (shares,)), False, Schedule((0,), (lanes,)), seed, start)
     windows = [window[:2] for window in itertools.islice(endless, -(-count // lanes.window_steps))]
     return [np.concatenate(arrays).reshape(-1, lanes.host_rows)[:count] for arrays in zip(*windows, strict=True)]
