@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
-from prebatch.writer import pieces, pointers
+from prebatch.writer import fetching, pieces, pointers
 from prebatch.writer.pointers import HASHES, POINTER
 from prebatch.writer.runs import Stream
 from prebatch.writer.staging import Staging
@@ -55,7 +55,7 @@ class Keyed(NamedTuple):
 
     @classmethod
     def fetched(cls, staging: Staging, entries: np.ndarray) -> "Keyed":
-        batches = pieces.fetch(staging, entries, pieces.KEYS) if len(entries) else ()
+        batches = fetching.rows_of(staging, entries, pieces.KEYS)
         return cls(entries, pa.concat_arrays([pa.array([], pa.string()), *(batch["key"] for batch, _ in batches)]))
 
     def take(self, places: np.ndarray) -> "Keyed":

@@ -18,7 +18,7 @@ from prebatch.execute import Report
 from prebatch.format.columns import arrow_schema, spec_of
 from prebatch.format.splits import Split
 from prebatch.table import fragments, packs
-from prebatch.writer import cuts, pieces, rows, runs
+from prebatch.writer import cuts, fetching, pieces, rows, runs
 from prebatch.writer.accounts import Staged, Tally
 from prebatch.writer.cuts import Cut, Span
 from prebatch.writer.runs import DROPPED, PART, ROWS, Stream
@@ -69,7 +69,7 @@ class Pack:
         entries, tally, described = span.pointers(staging), Tally(), list[pa.RecordBatch]()
 
         def batches() -> Iterator[tuple[str, pa.RecordBatch]]:
-            fetched = cuts.rows_of(staging, entries, arrow_schema(span.cut.staged), size)
+            fetched = fetching.rows_of(staging, entries, arrow_schema(span.cut.staged), size)
             groups = (batch.slice(start, size) for batch, _ in fetched for start in range(0, len(batch), size))
             for number, documents in enumerate(groups):
                 described.append(documents.drop_columns(list(fragments.carried_types(documents, self._format.dtype))))

@@ -32,7 +32,7 @@ class _EagerFile(io.FileIO):
     def write(self, data: Any) -> int:
         size = super().write(data)
         if hasattr(os, "posix_fadvise") and size:  # On pages that are still dirty, this advice only starts writing.
-            os.posix_fadvise(self.fileno(), self.tell() - size, size, os.POSIX_FADV_DONTNEED)
+            os.posix_fadvise(self.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         return size
 
 
@@ -153,7 +153,7 @@ def _placing(path: str, durable: bool) -> Iterator[BinaryIO]:
     os.makedirs(folder, exist_ok=True)
     partial = f"{path}.{uuid.uuid4().hex[:12]}{PARTIAL_SUFFIX}"
     try:
-        with io.BufferedWriter((_EagerFile if durable else io.FileIO)(partial, "w")) as file:
+        with io.BufferedWriter((_EagerFile if durable or os.environ.get("EAGER") else io.FileIO)(partial, "w")) as file:
             yield file
             if durable:
                 file.flush()

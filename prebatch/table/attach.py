@@ -13,7 +13,7 @@ from prebatch.table.commit import Change
 from prebatch.table.matching import STREAM, Lookup, Matches
 from prebatch.table.overwriting import Fresh
 from prebatch.table.state import RowSet
-from prebatch.writer import cuts, groups, pieces, pointers
+from prebatch.writer import fetching, groups, pieces, pointers
 from prebatch.writer.accounts import Staged
 
 # A table's row, its line, and the one split that it is for: a number from 1, or 0 for any.
@@ -84,7 +84,7 @@ class KeyedTable:
         for places, entries in self.matched(row_set):
             done = 0
             if len(entries):
-                for rows, _ in cuts.rows_of(self._change.staging, entries, schema):
+                for rows, _ in fetching.rows_of(self._change.staging, entries, schema):
                     arrays = [
                         overwriting.widened(rows[name], self.columns[name], column) for name, column in spec.items()
                     ]

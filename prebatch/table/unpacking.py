@@ -16,7 +16,7 @@ from prebatch.table.commit import Change
 from prebatch.table.files import HASH_PAIR
 from prebatch.table.ranges import RowRange, StoredSegments
 from prebatch.table.sieve import Sieve
-from prebatch.writer import cuts, pieces, pointers, rows, runs, sequence
+from prebatch.writer import fetching, pieces, pointers, rows, runs, sequence
 from prebatch.writer.accounts import Staged
 from prebatch.writer.runs import Section, Stream
 from prebatch.writer.staging import Staging
@@ -83,7 +83,7 @@ class StagedFragments(NamedTuple):
         bytes_before = (np.cumsum(entries["size"], dtype=np.int64) - entries["size"])[firsts]
         edges = firsts[np.flatnonzero(np.diff(bytes_before // _GATHER_BYTES, prepend=-1))]
         for start, stop in itertools.pairwise([*edges.tolist(), len(entries)]):
-            fetched = [batch for batch, _ in cuts.rows_of(staging, entries[start:stop], arrow_schema(self.spec))]
+            fetched = [batch for batch, _ in fetching.rows_of(staging, entries[start:stop], arrow_schema(self.spec))]
             yield fragments.rejoined(pa.concat_batches(fetched), dtype, across_gaps=True)
 
 

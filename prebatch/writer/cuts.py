@@ -12,7 +12,7 @@ import pyarrow as pa
 from prebatch.errors import UsageError
 from prebatch.format.columns import Spec, arrow_schema
 from prebatch.format.index import MAX_STORED_BATCH_BYTES
-from prebatch.writer import pieces, pointers, runs
+from prebatch.writer import fetching, pointers, runs
 from prebatch.writer.runs import Run, Section
 from prebatch.writer.staging import Staging
 
@@ -24,7 +24,6 @@ SPAN_BYTES = 32 << 20  # A worker takes several shards at once if they are small
 _STORED_BATCH_BYTES = 128 << 10  # Smaller ones would cost a request each for too little.
 _STORED_BATCH_ROWS = 32, 64, 128, 256
 _HUGE_ROW_BYTES, _HUGE_BATCH_BYTES = 8 << 20, 64 << 20
-_LOCAL_WINDOW_BYTES, _REMOTE_WINDOW_BYTES = 8 << 20, 288 << 20  # The second holds a usual shard whole.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,7 +99,7 @@ def spans(cut: Cut, part: Sequence[Run]) -> list[Span]:
 
 def writer_count(staged: Sequence[Run], shard_bytes: int) -> int:
     """About how many gathers the rows will take."""
-    window = min(max(shard_bytes, SPAN_BYTES), _REMOTE_WINDOW_BYTES)
+    window = min(max(shard_bytes, SPAN_BYTES), fetching.REMOTE_WINDOW_BYTES)
     return 1 + max(sum(run.row_bytes for run in staged) // window, sum(run.entries for run in staged) // MAX_SHARD_ROWS)
 
 
@@ -109,7 +108,7 @@ def stored_batches(staging: Staging, cut: Cut, wanted: np.ndarray) -> Iterator[p
     starts = np.arange(0, len(wanted), cut.stored_batch)
     check_stored_batch(cut.stored_batch, int(np.add.reduceat(wanted["size"].astype(np.int64), starts).max()))
     schema = arrow_schema(cut.spec)
-    for rows, row_pointers in rows_of(staging, wanted, arrow_schema(cut.staged), cut.stored_batch):
+    for rows, row_pointers in fetching.rows_of(staging, wanted, arrow_schema(cut.staged), cut.stored_batch):
         if cut.from_pointers:
             own = {name: column.to_arrow(row_pointers[name]) for name, column in cut.from_pointers.items()}
             rows = pa.record_batch([own[name] if name in own else rows[name] for name in cut.spec], schema)
@@ -119,19 +118,6 @@ def stored_batches(staging: Staging, cut: Cut, wanted: np.ndarray) -> Iterator[p
             yield from (
                 pa.concat_batches([rows.slice(start, cut.stored_batch)]) for start in starts[starts < len(rows)]
             )
-
-
-def rows_of(
-    staging: Staging, wanted: np.ndarray, schema: pa.Schema, multiple: int = 1
-) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
-    """Like `pieces.fetch`, a window at a time: a small one where that costs neither requests nor half-used blocks."""
-    window = _REMOTE_WINDOW_BYTES
-    if staging.is_local:
-        shared = 4 * len(pa.array(wanted["file"]).unique()) * int(wanted["length"].mean()) if wanted["row"].any() else 0
-        window = min(max(_LOCAL_WINDOW_BYTES, shared), window)
-    rows = max(window // (max(int(wanted["size"].mean()), 1) * multiple), 1) * multiple
-    for start in range(0, len(wanted), rows):
-        yield from pieces.fetch(staging, wanted[start : start + rows], schema, multiple)
 
 
 def check_stored_batch(rows: int, size: int) -> None:

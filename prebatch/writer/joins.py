@@ -13,18 +13,23 @@ import pyarrow as pa
 from prebatch.errors import InputError
 from prebatch.execute import Report
 from prebatch.format.columns import Spec, arrow_schema
-from prebatch.writer import cuts, pieces, pointers, runs
+from prebatch.writer import fetching, pieces, pointers, runs
 from prebatch.writer import rows as stored_rows
 from prebatch.writer.accounts import DROPPED_COLUMNS, Dropped, Staged, Tally, dropped_rows
 from prebatch.writer.pointers import NO_LABEL
 from prebatch.writer.runs import DROPPED, PART, ROWS, Section, Stream
 from prebatch.writer.staging import BlockWriter, Staging
 
-BUCKET_ENTRIES = 1 << 18  # Buckets grow in number with the dataset, not in size.
+# Buckets grow in number with the dataset, not in size.
+BUCKET_ENTRIES = 1 << 18
+BUCKET_BYTES = 16 << 20  # For entries that carry much, such as a signature.
 
 
-def bucket_count(entries: int) -> int:
-    return -(-entries // BUCKET_ENTRIES)
+def bucket_count(staged: Staged, streams: Iterable[Stream], most_bytes: int = BUCKET_BYTES) -> int:
+    all_runs = [run for stream in streams for run in staged.runs[stream]]
+    entries = sum(run.entries for run in all_runs)
+    entry_bytes = sum(run.entry_bytes for run in all_runs)
+    return max(-(-entries // BUCKET_ENTRIES), -(-entry_bytes // most_bytes))
 
 
 class Bucket:
@@ -45,7 +50,9 @@ class Bucket:
             return
         stream = Stream(DROPPED, split)
         listed = [self.entries.get(stream, rows[:0])]
-        for batch, entries in cuts.rows_of(self._staging, rows.copy(), arrow_schema(self._specs[Stream(ROWS, split)])):
+        for batch, entries in fetching.rows_of(
+            self._staging, rows.copy(), arrow_schema(self._specs[Stream(ROWS, split)])
+        ):
             keys = batch["key"].to_pylist()
             records = dropped_rows([Dropped(split, key, "", reason, False, is_for_training) for key in keys])
             entries["size"] = stored_rows.sizes(records)
@@ -56,11 +63,11 @@ class Bucket:
         return {stream.name: entries for stream, entries in self.entries.items() if stream.kind == kind}
 
     def keys_of(self, stream: Stream, wanted: np.ndarray) -> list[str]:
-        return pieces.keys_of(self._staging, wanted, arrow_schema(self._specs[stream]))
+        return fetching.keys_of(self._staging, wanted, arrow_schema(self._specs[stream]))
 
     def row_of(self, split: str, wanted: np.ndarray) -> pa.RecordBatch:
         """The first of some staged rows."""
-        return next(pieces.fetch(self._staging, wanted[:1], arrow_schema(self._specs[Stream(ROWS, split)])))[0]
+        return next(fetching.rows_of(self._staging, wanted[:1], arrow_schema(self._specs[Stream(ROWS, split)])))[0]
 
     def key_of(self, split: str, wanted: np.ndarray) -> str:
         """The key of the first of some rows, for a message."""
@@ -132,10 +139,10 @@ class BucketPlan(NamedTuple):
         }
 
 
-def buckets(staged: Staged, streams: Sequence[Stream], at_least: int = 1) -> list[BucketPlan]:
+def buckets(staged: Staged, streams: Sequence[Stream], most_bytes: int = BUCKET_BYTES) -> list[BucketPlan]:
     if not (total := sum(map(staged.count, streams))):
         return []
-    ranges = pointers.slices(0, pointers.HASH_END, max(bucket_count(total), at_least))
+    ranges = pointers.slices(0, pointers.HASH_END, bucket_count(staged, streams, most_bytes))
     sections = {stream: runs.by_range(staged.runs[stream], ranges) for stream in streams}
     kinds = {stream: staged.runs[stream][0].kind for stream in streams}
     return [

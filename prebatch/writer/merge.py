@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from prebatch.execute import Report
 from prebatch.format.columns import Spec, arrow_schema
-from prebatch.writer import cuts, joins, pieces, pointers, receipts, runs
+from prebatch.writer import cuts, fetching, joins, pieces, pointers, receipts, runs
 from prebatch.writer.accounts import Staged
 from prebatch.writer.runs import PART, ROWS, Run, Section, Stream
 from prebatch.writer.staging import BlockWriter, Staging
@@ -21,6 +21,7 @@ FAN_IN = 256
 LOCAL_RANGE_BYTES = 128 << 10
 REMOTE_RANGE_BYTES = 1 << 20
 LOCAL_RANGE_ROWS = 1024  # Merging this many rows, however small, costs more than a read from a disk.
+_ENTRY_BYTES = 32 << 20  # In a task.
 # A section has up to two blocks more than its range.
 _MOST_ENTRIES = cuts.MAX_SHARD_ROWS + 3 * FAN_IN * runs.BLOCK_ENTRIES
 
@@ -63,7 +64,7 @@ class Merge:
             return Staged()
         with self.staging.writing() as file:
             if task.spec:
-                for rows, row_pointers in cuts.rows_of(self.staging, entries, arrow_schema(task.spec)):
+                for rows, row_pointers in fetching.rows_of(self.staging, entries, arrow_schema(task.spec)):
                     pieces.write_blocks(file, rows, row_pointers)
                     report(min(file.size, task.size))
             return Staged({task.stream: [runs.write(file, entries, task.low, task.high)]})
@@ -86,7 +87,7 @@ class Merge:
 
     def _scattered(self, staged: Staged) -> list[Stream]:
         """The streams whose readers would make too many requests for the bytes that they get."""
-        buckets = joins.bucket_count(sum(map(staged.count, staged.runs)))
+        buckets = joins.bucket_count(staged, staged.runs)
         least = LOCAL_RANGE_BYTES if self.staging.is_local else REMOTE_RANGE_BYTES
         scattered = []
         for stream, all_runs in staged.runs.items():
@@ -116,6 +117,7 @@ def _tasks(staged: Staged, stream: Stream, listing: BlockWriter) -> Iterable[Mer
         slices = max(
             -(-sum(run.size for run in alike) // (count * pieces.PIECE_BYTES)),
             -(-sum(run.entries for run in alike) // (count * cuts.MAX_SHARD_ROWS)),
+            -(-sum(run.entry_bytes for run in alike) // (count * _ENTRY_BYTES)),
         )
         ranges = pointers.slices(low, high, slices)
         for group in groups:

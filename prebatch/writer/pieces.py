@@ -13,7 +13,7 @@ import pyarrow as pa
 from prebatch import threads
 from prebatch.errors import InputError
 from prebatch.format.columns import STRING, Column, arrow_schema, spec_of
-from prebatch.writer import pointers, runs
+from prebatch.writer import fetching, pointers, runs
 from prebatch.writer.accounts import PASSED_OVER, Dropped, Staged, dropped_rows
 from prebatch.writer.runs import DROPPED, ROWS, Stream
 from prebatch.writer.staging import BlockWriter, Staging
@@ -27,10 +27,7 @@ PIECE_ENTRIES = 1 << 18
 
 KEYS = arrow_schema({"key": Column(STRING)})
 
-_STEP_BYTES = 8 << 20  # Rows are moved this many bytes at a time.
 _BYTES_A_COLUMN = 1 << 10  # In a block, so that Arrow's description of each column stays a small share.
-_OFFSET_BITS = 40
-_GAP_BYTES = 256 << 10  # Reading over a gap this small is cheaper than another request.
 
 
 class PieceWriter(contextlib.ExitStack):
@@ -138,7 +135,7 @@ class PieceWriter(contextlib.ExitStack):
         self.close()
         if repeated:  # Found again later, but a flood of one key must not get that far.
             stream, pointer = next(iter(repeated.items()))
-            raise duplicate_key(keys_of(self._staging, pointer, self._schemas[stream])[0], stream.name)
+            raise duplicate_key(fetching.keys_of(self._staging, pointer, self._schemas[stream])[0], stream.name)
         return self.staged
 
 
@@ -190,37 +187,6 @@ def write_blocks(file: BlockWriter, rows: pa.RecordBatch, row_pointers: np.ndarr
     return row_pointers
 
 
-def fetch(
-    staging: Staging, wanted: np.ndarray, schema: pa.Schema, multiple: int = 1
-) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
-    """The pointers' rows, some megabytes and a `multiple` of rows at a time. All their blocks are held meanwhile."""
-    files, file_numbers = _distinct(wanted["file"].astype(np.int64))
-    blocks, owners = _distinct(file_numbers.astype(np.int64) << _OFFSET_BITS | wanted["offset"].astype(np.int64))
-    order = np.argsort(blocks)
-    owners = np.argsort(order)[owners]
-    length = np.empty(len(blocks), np.int64)
-    file = files[blocks[order] >> _OFFSET_BITS]
-    offset = blocks[order] % (1 << _OFFSET_BITS)
-    length[owners] = wanted["length"]
-    apart = np.flatnonzero((np.diff(file) != 0) | (np.diff(offset) - length[:-1] > _GAP_BYTES)) + 1
-    places = list(zip(offset.tolist(), length.tolist(), strict=True))
-
-    def read(span: tuple[int, int]) -> list[pa.Buffer]:
-        return list(map(pa.py_buffer, staging.read(int(file[span[0]]), places[span[0] : span[1]])))
-
-    spans = itertools.pairwise([0, *apart.tolist(), len(places)])
-    messages = list(itertools.chain.from_iterable(staging.each(read, spans)))
-    for step in _steps(wanted, multiple):
-        used, numbers = _distinct(owners[step])
-        batches = [pa.ipc.read_record_batch(messages[block], schema) for block in used.tolist()]
-        yield _picked(batches, numbers, wanted["row"][step]), wanted[step]
-
-
-def keys_of(staging: Staging, wanted: np.ndarray, schema: pa.Schema) -> list[str]:
-    """Pointers carry only a key's hash."""
-    return [key for rows, _ in fetch(staging, wanted, schema) for key in rows["key"].to_pylist()]
-
-
 def _merged(waiting: list[tuple[pa.RecordBatch, np.ndarray]]) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
     """The rows of sorted batches, in order."""
     counts = [len(rows) for rows, _ in waiting]
@@ -229,39 +195,9 @@ def _merged(waiting: list[tuple[pa.RecordBatch, np.ndarray]]) -> Iterator[tuple[
     row_pointers = row_pointers.take(order)
     owners = np.repeat(np.arange(len(counts)), counts)[order]
     within = order - (np.cumsum(counts) - counts)[owners]
-    for step in _steps(row_pointers, 1):
-        used, numbers = _distinct(owners[step])
-        yield _picked([waiting[batch][0] for batch in used.tolist()], numbers, within[step]), row_pointers[step]
-
-
-def _picked(batches: list[pa.RecordBatch], owners: np.ndarray, rows: np.ndarray) -> pa.RecordBatch:
-    """Row `rows[i]` of `batches[owners[i]]`. Batches are sorted, so each gives rows that lie together."""
-    rows = rows.astype(np.int64)
-    starts = np.full(len(batches), np.iinfo(np.int64).max)
-    stops = np.zeros(len(batches), np.int64)
-    np.minimum.at(starts, owners, rows)
-    np.maximum.at(stops, owners, rows + 1)
-    sizes = stops - starts
-    parts = [
-        batch if size == batch.num_rows else batch.slice(start, size)
-        for batch, start, size in zip(batches, starts.tolist(), sizes.tolist(), strict=True)
-    ]
-    if (sizes == 1).all():  # Large rows: one copy instead of two.
-        return pa.concat_batches([parts[owner] for owner in owners.tolist()])
-    return pa.concat_batches(parts).take((np.cumsum(sizes) - stops)[owners] + rows)
-
-
-def _distinct(numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The distinct values, and each number's place among them. Hashing beats the sort of `np.unique`."""
-    encoded = pa.array(numbers).dictionary_encode()
-    return encoded.dictionary.to_numpy(), encoded.indices.to_numpy().astype(np.intp)
-
-
-def _steps(row_pointers: np.ndarray, multiple: int) -> list[slice]:
-    starts = np.arange(0, len(row_pointers), multiple)
-    before = (np.cumsum(row_pointers["size"], dtype=np.int64) - row_pointers["size"])[starts]
-    edges = starts[np.flatnonzero(np.diff(before // _STEP_BYTES, prepend=-1))]
-    return list(itertools.starmap(slice, itertools.pairwise([*edges.tolist(), len(row_pointers)])))
+    for step in fetching.steps(row_pointers, 1):
+        used, numbers = fetching.distinct(owners[step])
+        yield fetching.picked([waiting[batch][0] for batch in used.tolist()], numbers, within[step]), row_pointers[step]
 
 
 def _block_bytes(rows: pa.RecordBatch) -> int:

@@ -42,13 +42,17 @@ class Run(NamedTuple):
     row_files: np.ndarray = _NO_ROW_FILES  # Empty if all its rows are in its own file.
 
     @property
+    def entry_bytes(self) -> int:
+        return self.entries * self.kind.itemsize
+
+    @property
     def end(self) -> int:
         """Where it ends in its file."""
-        return self.offset + self.entries * self.kind.itemsize + len(self.fences) * CHECKSUM_BYTES
+        return self.offset + self.entry_bytes + len(self.fences) * CHECKSUM_BYTES
 
     @property
     def size(self) -> int:
-        return self.row_bytes + self.entries * self.kind.itemsize
+        return self.row_bytes + self.entry_bytes
 
 
 class Section(NamedTuple):

@@ -24,6 +24,8 @@ from prebatch.writer.releases import Release
 from prebatch.writer.runs import PART, Stream
 from prebatch.writer.staging import Staging
 
+_SIDE_ARRAY_STEP_BYTES = 4 << 20
+
 # Adds columns to a shard's stored batches.
 Extend = Callable[[Spec, Iterator[pa.RecordBatch]], tuple[Spec, Iterator[pa.RecordBatch]]]
 
@@ -130,9 +132,8 @@ class Write:
             entries.append(written.tobytes())
         side_array = {}
         for fields in cut.side_fields:
-            data = pointers.narrowed(wanted, np.dtype([(name, wanted.dtype[name]) for name in fields])).tobytes()
             path = self.path(f"{cut.name}.{fields[0]}.{span.first}.entries")
-            side_array[path] = StoredFile.written(storage.join(self.output, path), [data])
+            side_array[path] = StoredFile.written(storage.join(self.output, path), _side_array(wanted, fields))
         with self.staging.writing(durable=bool(self.key)) as file:
             _, length = file.append(b"".join(entries))
         labels = Tally()
@@ -230,6 +231,13 @@ class Write:
 
 def lost_rows(split: str) -> PrebatchError:
     return PrebatchError(f"The runner lost or repeated rows of {split}, so nothing was published. Run it again.")
+
+
+def _side_array(entries: np.ndarray, fields: Sequence[str]) -> Iterator[bytes]:
+    kind = np.dtype([(name, entries.dtype[name]) for name in fields])
+    step = _SIDE_ARRAY_STEP_BYTES // kind.itemsize
+    for start in range(0, len(entries), step):
+        yield pointers.narrowed(entries[start : start + step], kind).tobytes()
 
 
 def _reporting(batches: Iterable[pa.RecordBatch], report: Report) -> Iterator[pa.RecordBatch]:

@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from beam_jobs.formats.tables import Batch, TextLayout, open_table, reader
+from beam_jobs.formats.tables.batch import Mark
 from prebatch.errors import InputError
 
 
@@ -153,6 +154,19 @@ def test_parquet_and_its_truncation(tmp_path):
     path.write_bytes(path.read_bytes()[:-9])
     with pytest.raises(InputError, match="cut short"):
         open_table(str(path))
+
+
+@pytest.mark.parametrize("repeats_one_text", [False, True])
+def test_parquet_groups_of_a_few_megabytes_are_read_whole_in_few_batches(tmp_path, repeats_one_text):
+    texts = ["long " * 4000 if repeats_one_text and n % 2 else f"{n} " * 300 for n in range(3000)]
+    times = pa.array(np.arange(3000) * 1_000_000_007, pa.timestamp("ns"))
+    path = tmp_path / "t.parquet"
+    pq.write_table(pa.table({"text": texts, "time": times}), path, use_deprecated_int96_timestamps=True)
+    expected = zip(texts, times.cast(pa.string()).to_pylist(), strict=True)
+    assert list(rows_of(open_table(str(path)), ["text", "time"]).values()) == list(map(list, expected))
+    batches = list(open_table(str(path)).reader.read({"text": 0}, Mark()))
+    assert len(batches) < 40
+    assert max(batch.columns["text"].nbytes for batch in batches) < 5 << 20
 
 
 def convert(values, dtype):

@@ -17,7 +17,7 @@ import xxhash
 import prebatch
 from prebatch import Ragged, storage
 from prebatch.format import order
-from prebatch.writer import cuts, joins, locks, merge, pieces, pointers, runs
+from prebatch.writer import cuts, fetching, joins, locks, merge, pieces, pointers, runs
 from prebatch.writer.accounts import Staged
 from prebatch.writer.staging import Staging
 from tests import photos, stores
@@ -89,7 +89,8 @@ def test_bytes_do_not_depend_on_pieces_buckets_or_merges(
         patch.setattr("prebatch.writer.intake._BATCH_EXAMPLES", 11)
         patch.setattr(pieces, "PIECE_ENTRIES", piece)
         patch.setattr(pieces, "BLOCK_BYTES", block_bytes)
-        patch.setattr(pieces, "_STEP_BYTES", 700)
+        patch.setattr(fetching, "_STEP_BYTES", 700)
+        patch.setattr(fetching, "LOCAL_WINDOW_BYTES", 900)
         patch.setattr(runs, "BLOCK_ENTRIES", 8)
         patch.setattr(joins, "BUCKET_ENTRIES", bucket)
         patch.setattr(merge, "FAN_IN", fan_in)

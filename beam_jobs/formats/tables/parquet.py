@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any, BinaryIO
 
@@ -20,6 +21,7 @@ MAGIC = b"PAR1"
 _BUFFER_BYTES = 32 << 20  # For all columns together.
 _LARGE_GROUP_BYTES = 4 << 20
 _FIRST_ROWS = 32
+_CHEAP_STEPS = 128  # Decoding a group in this many steps costs less than a look at its dictionaries.
 _MICROSECONDS_END = len("2020-01-01 00:00:00.000000")
 
 
@@ -44,7 +46,8 @@ class Parquet(TypedReader):
                 end = done + self.metadata.row_group(index).num_rows
                 if end > max(start.index, done):
                     most = self._most_rows(stream, index, leaves)
-                    parts = _growing(table, index, sorted(wanted), most, block_bytes(len(leaves)))
+                    block = block_bytes(len(leaves))
+                    parts = _joined(_growing(table, index, sorted(wanted), most, block), block)
                     first = min(most, _FIRST_ROWS)
                     twins = exact and exact.iter_batches(first, [index], sorted(old_times), use_threads=False)
                     for part in parts:
@@ -80,8 +83,11 @@ class Parquet(TypedReader):
         def fitting(longest: Mapping[int, int]) -> int:
             return MAX_ROW_BYTES * group.num_rows // max(sum(longest[n] * coded[n].num_values for n in coded), 1)
 
-        if rows <= _FIRST_ROWS or rows <= fitting({n: chunk.total_uncompressed_size for n, chunk in coded.items()}):
+        safe_rows = fitting({n: chunk.total_uncompressed_size for n, chunk in coded.items()})
+        if rows <= max(safe_rows, _FIRST_ROWS):
             return rows
+        if safe_rows * _CHEAP_STEPS >= group.num_rows:
+            return safe_rows
         table = self._file(stream, len(coded), read_dictionary=[chunk.path_in_schema for chunk in coded.values()])
         firsts = (next(table.reader.iter_batches(1, [index], [n], use_threads=False)).column(0) for n in coded)
         return max(min(rows, fitting(dict(zip(coded, map(_longest_entry, firsts), strict=True)))), 1)
@@ -104,6 +110,25 @@ def _growing(table: pq.ParquetFile, group: int, columns: list[str], most: int, b
             yield part
             fitting = 2 * block * len(part) // max(part.get_total_buffer_size(), 1)
             table.reader.set_batch_size(max(min(most, fitting), 1))
+
+
+def _joined(parts: Iterator[pa.RecordBatch], block: int) -> Iterator[pa.RecordBatch]:
+    """Joins small neighbours, up to about `block` bytes. The first stays alone: it may be all that is read."""
+    yield from itertools.islice(parts, 1)
+    waiting: list[pa.RecordBatch] = []
+    size = 0
+    for part in parts:
+        if waiting and size + part.get_total_buffer_size() > block:
+            yield _concatenated(waiting)
+            waiting, size = [], 0
+        waiting.append(part)
+        size += part.get_total_buffer_size()
+    if waiting:
+        yield _concatenated(waiting)
+
+
+def _concatenated(parts: list[pa.RecordBatch]) -> pa.RecordBatch:
+    return pa.concat_batches(parts) if len(parts) > 1 else parts[0]
 
 
 def _prefixes(path: str) -> Iterator[str]:
