@@ -118,9 +118,9 @@ def relative(url: str, root: str) -> str:
 
 def is_hidden(path: str) -> bool:
     """Whether a relative path, on disk or in an archive, is an operating system's clutter."""
-    return any(
-        (name.startswith(".") and name not in (".", "..")) or name.lower() in _CLUTTER for name in path.split("/")
-    )
+    names = path.lower().split("/")
+    has_dotted = "/." in f"/{path}" and any(name.startswith(".") and name not in (".", "..") for name in names)
+    return has_dotted or not _CLUTTER.isdisjoint(names)
 
 
 def empty_warning(file: FileInfo) -> str:

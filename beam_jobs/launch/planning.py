@@ -1,6 +1,8 @@
 """Everything that is settled before a worker starts: checks, tasks and fingerprints."""
 
+import contextlib
 import dataclasses
+import gc
 import itertools
 import json
 import uuid
@@ -27,6 +29,8 @@ from prebatch.format import manifest
 from prebatch.ops.by_split import check_stored
 from prebatch.storage import FileInfo
 from prebatch.writer.folder import STAGING
+
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
 class UnitGroup(NamedTuple):
@@ -65,7 +69,7 @@ def plan(recipe: Recipe, source: Source, urls: list[str], output: str, force: bo
         raise UsageError(f"--output must be another folder than --input, such as {storage.join(output, 'built')}.")
     predictions = recipe.pseudo_labels.table if recipe.pseudo_labels else None
     lists = recipe.unlabelled, recipe.labelled, recipe.subset, recipe.classes, predictions
-    with inputs.setting_aside([*own, *filter(None, lists)]):
+    with inputs.setting_aside([*own, *filter(None, lists)]), _collecting_seldom():
         main = _plan_source(recipe, source, urls) if urls else Plan([], [])
         extra = _plan_unlabelled(recipe)
     if splits.relabels(recipe) and source.packer():
@@ -183,6 +187,17 @@ def _shares(source: Source, units: list[Unit], is_unlabelled: bool, total: int) 
             size = 0
     if joined:
         yield UnitGroup(joined, is_unlabelled)
+
+
+@contextlib.contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """A listing has several tuples for each file and no cycles, and Python would search them all again and again."""
+    before = gc.get_threshold()
+    gc.set_threshold(before[0] and max(before[0], _OBJECTS_BETWEEN_COLLECTIONS), *before[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
 
 
 def _plan_source(recipe: Recipe, source: Source, urls: list[str]) -> Plan:

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from beam_jobs.formats import archives, compression
@@ -56,7 +56,7 @@ def may_hold_data(path: str) -> bool:
     return not is_note(name) and any(kind.search(name) for kind in _DATA)
 
 
-def without_unpacked(files: Sequence[Member], read: Collection[str]) -> list[Member]:
+def without_unpacked(files: Sequence[Member], read: Iterable[str]) -> list[Member]:
     """`files`, less the archives whose first members are among the paths that are `read`, as after unpacking."""
     packed = [file for file in files if not file.zipped and (archives.is_zip(file.name) or archives.is_tar(file.name))]
     ends = {end for path in read for end in (storage.name(path), _end_of(path))} if packed else set()

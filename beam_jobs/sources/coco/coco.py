@@ -114,7 +114,7 @@ class Coco(DecodesPhotos, LeavesOut, KnowsSplits):
 
     def _splits(self, inputs: Sequence[str], by_input: Sequence[Iterable[Member]]) -> list[str]:
         """Of each annotation file. Among several inputs, one that is named for a split tells that."""
-        paths = []
+        paths: list[str] = []
         for input, members in zip(inputs, by_input, strict=True):
             folder = split_names.folder_of_input(root_of(input)) if len(inputs) > 1 else ""
             paths += (split_names.within(folder, files.path_of(member)) for member in members)

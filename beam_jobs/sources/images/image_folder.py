@@ -119,7 +119,7 @@ class ImageFolder(ImageSource, OwnFiles):
             advice += " If folders such as `train` are classes, --set split_folders=false."
         are_data = any(not classes.isdisjoint(image.name.split("/")[:-1]) for image in placed.outside)
         outside = self.leave_out(placed.outside, "outside the split folders", advice, are_data=are_data)
-        others = unread.without_unpacked(contents.others, [member.name for member, _ in contents.images])
+        others = unread.without_unpacked(contents.others, (member.name for member, _ in contents.images))
         warnings = outside + self.leave_out(others, "without an image's extension") if contents.images else []
         return warnings + self._account_for_notes(listing, contents) if contents.images else warnings
 
@@ -169,17 +169,21 @@ def _is_data(path: str) -> bool:
 
 def _contents(files: Sequence[Listed], others: Sequence[Listed]) -> _Contents:
     """Archives are read if there are no loose images, or if the dataset lists them."""
-    loose = [listed for listed in files if image_sets.is_image(listed.name)]
-    archived = [listed for listed in files if not image_sets.is_image(listed.name)]
+    loose, archived = list[Listed](), list[Listed]()
+    for listed in files:
+        (loose if image_sets.is_image(listed.name) else archived).append(listed)
     packed = [listed for listed in archived if listed.split or not loose]
-    folders: list[str] = []
-    members = [(listed.member, listed) for listed in loose]
-    members += ((one, listed) for listed in packed for one in _members(listed.file.url, len(packed) > 1, folders))
-    rest = [member for member, _ in members if not image_sets.is_image(member.name)]
+    images, rest, folders = [(listed.member, listed) for listed in loose], list[Member](), list[str]()
+    for listed in packed:
+        for member in _members(listed.file.url, len(packed) > 1, folders):
+            if image_sets.is_image(member.name):
+                images.append((member, listed))
+            else:
+                rest.append(member)
     rest += (listed.member for listed in (*others, *(one for one in archived if loose and not one.split)))
     return _Contents(
         [*loose, *packed],
-        [(member, listed) for member, listed in members if image_sets.is_image(member.name)],
+        images,
         [member for member in rest if image_sets.is_note(storage.name(member.name))],
         [member for member in rest if not image_sets.is_note(storage.name(member.name))],
         folders if packed else None,

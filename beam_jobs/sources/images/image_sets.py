@@ -1,6 +1,7 @@
 """Tells the splits and classes of image files from their paths."""
 
 import collections
+import functools
 import re
 import unicodedata
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -73,10 +74,14 @@ def classify(members: list[Member], default_split: str, conventions: Conventions
 
     A class is the first folder below the split's, after any that only wrap all the others.
     """
+
+    @functools.cache
+    def path_of(folder: str, class_name: str | None) -> Path:
+        return tuple(filter(None, [*composed(folder).split("/"), class_name]))
+
     by_folder: dict[Path, list[Member]] = collections.defaultdict(list)
     for member in members:
-        folders = [*composed(member.name).split("/")[:-1], conventions.class_of_file(member.name)]
-        by_folder[tuple(filter(None, folders))].append(member)
+        by_folder[path_of(member.name.rpartition("/")[0], conventions.class_of_file(member.name))].append(member)
     placed = _split_folders(list(by_folder), conventions)
     below: dict[str, dict[Path, Path]] = collections.defaultdict(dict)
     for path in by_folder:
