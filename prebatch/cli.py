@@ -77,7 +77,7 @@ def main(argv: Sequence[str] | None = None, add_commands: Callable[[Commands], N
 def take_beam_flags(command: argparse.ArgumentParser) -> None:
     """Declares that the words after `--` reach this command as `arguments.beam_flags`."""
     command.set_defaults(beam_flags=[])
-    command.epilog = "Flags after `--` go to Apache Beam, which runs the workers, as in: -- --direct_num_workers=4"
+    command.epilog = "Flags after `--` override the runner config, Beam's or Slurm's, as in: -- --direct_num_workers=4"
 
 
 def print_summary(root: str, manifest: Manifest, *, columns: bool) -> None:

@@ -15,6 +15,7 @@ from beam_jobs.labels.teacher import files as model_files
 from beam_jobs.recipe import plugins
 from beam_jobs.recipe.keys import Names, OpStrings
 from beam_jobs.recipe.settings import Settings, SideFile
+from beam_jobs.recipe.watched_files import WatchedFiles
 from prebatch.errors import UsageError
 from prebatch.format import manifest as manifests
 from prebatch.format import roles
@@ -92,7 +93,8 @@ def new_call(change: Change, function: Mapping[str, Any], offered: list[str], *,
         splits = tuple((source, _split_like(change, source)) for source in change.sources_of(()))
         own = dataclasses.replace(own, ops=_StoredOps(function["online"], change.root, change.before.version, splits))
     identity = combined([function["code"], function.get("online"), function.get("reads")])
-    return Feeding(own, identity, list(dict.fromkeys(offered)), is_watched)
+    files = WatchedFiles.of((), function["location"], function.get("depends", ()))
+    return Feeding(own, identity, list(dict.fromkeys(offered)), is_watched, files.check)
 
 
 def _split_like(change: Change, source: str) -> str:

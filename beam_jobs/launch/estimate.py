@@ -7,6 +7,7 @@ import os
 import shutil
 import sys
 import time
+from collections.abc import Iterator
 
 from beam_jobs.formats import keylists
 from beam_jobs.launch import sample_packing
@@ -90,11 +91,21 @@ def estimate(job: Job, shares: list[UnitGroup]) -> Estimate:
     result.output_bytes = row_bytes * (1 + min(copied, 1))
     work = decoding + result.output_bytes * _SECONDS_PER_STORED_BYTE + result.read * _SECONDS_PER_ROW
     result.seconds = _START_SECONDS + work / min(result.cores, 2 * max(len(units), job.tasks))
-    if recipe.pseudo_labels:
-        result.notes.append("Not counted: a teacher's time, and rows that its confidence would filter out.")
-    if splits.relabels(recipe) and splits.unions(recipe):
-        result.notes.append("Not counted: the relabelled copy of held-out rows.")
+    result.notes += (f"Not counted: {what}." for what in _not_counted(recipe))
     return result
+
+
+def _not_counted(recipe: Recipe) -> Iterator[str]:
+    """What a sample cannot show."""
+    pseudo = recipe.pseudo_labels
+    if pseudo and pseudo.teacher:
+        yield "a teacher's time"
+    dropping = [key for key in ("dedupe", "near_dedupe", "decontaminate") if getattr(recipe, key)]
+    dropping += [key for key in ("min_confidence", "max_per_class") if pseudo and getattr(pseudo, key)]
+    if dropping:
+        yield f"that {', '.join(dropping)} will drop rows"
+    if splits.relabels(recipe) and splits.unions(recipe):
+        yield "the relabelled copy of held-out rows"
 
 
 @dataclasses.dataclass

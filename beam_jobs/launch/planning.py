@@ -17,6 +17,7 @@ from beam_jobs.labels import prediction_tables
 from beam_jobs.launch import fingerprints
 from beam_jobs.recipe import splits
 from beam_jobs.recipe.keys import HELD_OUT, Recipe
+from beam_jobs.recipe.watched_files import WatchedFiles, data_files
 from beam_jobs.source import Plan, Source, Unit
 from beam_jobs.sources import advice, registry
 from beam_jobs.steps import checks, input_watch, predict
@@ -95,6 +96,8 @@ def plan(recipe: Recipe, source: Source, urls: list[str], output: str, force: bo
         )
     checks.enforce(recipe, warnings)
 
+    model = recipe.pseudo_labels.teacher if recipe.pseudo_labels else None
+    watched = WatchedFiles.of(recipe.plugins, model, recipe.depends)
     keys = registry.as_json(recipe, source)
     files = [*main.files, *extra.files]
     run = uuid.uuid4().hex
@@ -125,6 +128,7 @@ def plan(recipe: Recipe, source: Source, urls: list[str], output: str, force: bo
         warnings=warnings,
         counts=main.counts,
         code=fingerprints.of_code(recipe),
+        watched=watched,
         has_positional_keys=bool(main.units) and source.has_positional_keys(main.units[0]),
     )
     while teacher and predict.is_outdated(job, _with_units(shares)):
@@ -152,7 +156,8 @@ def write_plan(planned: Planned) -> list[InputTask]:
             file.write(line)
             tasks += share.tasks(len(tasks), offset, len(line))
             offset += len(line)
-    input_watch.record(planned.job.inputs_file, planned.files)
+    depends = data_files(planned.job.recipe.depends)
+    input_watch.record(planned.job.inputs_file, itertools.chain(planned.files, depends))
     planned.shares.clear()
     planned.files.clear()
     return tasks

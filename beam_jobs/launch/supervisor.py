@@ -10,6 +10,8 @@ from typing import Any
 
 ADVICE = "A plug-in or a decoder may have crashed on it, or memory ran out. Finished work is kept for the same command."
 
+ENDING_SIGNALS = signal.SIGTERM, signal.SIGHUP
+
 _to_parent: int | None = None
 
 
@@ -50,7 +52,19 @@ def _interrupt_once(*_: Any) -> None:
 def _wait(child: int, from_child: int) -> int:
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, lambda number, _: os.kill(child, number))
+    received = []
+
+    def pass_on(number: int, _: Any) -> None:
+        received.append(number)
+        os.kill(child, number)
+
+    for number in ENDING_SIGNALS:  # The child may have a cluster's jobs to cancel.
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, pass_on)
     status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    if received:
+        signal.signal(received[0], signal.SIG_DFL)
+        signal.raise_signal(received[0])
     if status >= 0:
         return status
     from beam_jobs.launch import progress

@@ -21,6 +21,7 @@ _CONSTANTS = bool, int, float, str, bytes, type(None)
 class Code(NamedTuple):
     checksum: str  # Of the user's own files. It is the same on any machine, and in any folder.
     installed: dict[str, str]  # Where each installed package that they import lies, by name.
+    files: dict[str, str]  # The checksum of each of the user's own files, by path.
 
     def libraries(self) -> dict[str, str]:
         """A checksum of each installed package, for work that is to be done again after an upgrade."""
@@ -74,7 +75,11 @@ def of(path: str) -> Code:
     for name, value in sorted(used.items()):
         if _is_constant(value) or _is_in_notebook(value):
             digest.update(repr((name, _spelt_out(value))).encode())
-    return Code(digest.hexdigest(), reached.installed)
+    return Code(digest.hexdigest(), reached.installed, _checksums(reached))
+
+
+def _checksums(reached: Imports) -> dict[str, str]:
+    return {path: xxhash.xxh3_64_hexdigest(source.text) for path, source in reached.files.items()}
 
 
 def _file_of(module: ModuleType | None) -> str | None:
@@ -132,7 +137,7 @@ def _spelt_out(value: Any) -> Any:
 
 def _is_as_imported(reached: Imports) -> bool:
     """False if a `file.py` plug-in must be loaded again. Other modules are the user's to reload."""
-    now = {path: xxhash.xxh3_64_hexdigest(source.text) for path, source in reached.files.items()}
+    now = _checksums(reached)
     edited: set[str] = set()
     outdated = {}
     for path, source in reached.files.items():

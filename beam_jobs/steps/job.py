@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from beam_jobs.cutting import Stretch
 from beam_jobs.recipe.keys import Recipe
+from beam_jobs.recipe.watched_files import WatchedFiles
 from beam_jobs.source import Packer, Part, Source, Unit
 from beam_jobs.sources import registry
 from beam_jobs.steps.signals import Channel
@@ -56,6 +57,7 @@ class Job:
     provenance: dict[str, Any]
     warnings: list[str]
     code: dict[str, str]  # The checksum of each plug-in, and of each file that they depend on.
+    watched: WatchedFiles
     has_positional_keys: bool
     addition: Addition | None = None  # Where the rows are for a dataset that exists, and nothing is to be published.
     counts: dict[str, int] = dataclasses.field(default_factory=dict)  # The records that the input declares, by split.

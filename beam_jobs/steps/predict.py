@@ -36,7 +36,7 @@ Viewed = tuple[str, Any]  # A key, and what the teacher is to see of its row.
 
 
 def phase(job: Job) -> Predict:
-    return Predict(_RawInput(job), _model(job, _earlier_table(job)), folder(job))
+    return Predict(_RawInput(job), _model(job, _earlier_table(job)), folder(job), job.watched)
 
 
 def folder(job: Job) -> str:

@@ -135,6 +135,7 @@ def _write_piece(job: Job, task: InputTask, groups: Iterator[Prepared], first: i
         is_last = not writer.is_full
         values.write(writer)
         staged = writer.finish()
+    job.watched.check()
     ledger = Ledger(used, is_last, staged)
     ledgers.write(job.staging, task.number, first, ledger)
     return ledger

@@ -180,18 +180,6 @@ def replace_if(url: str, data: bytes, tag: str | None) -> None:
     _backend(url).replace_if(url, data, tag)
 
 
-def check_conditional_writes(folder: str) -> None:
-    """Fails if a store ignores the conditions that `replace_if` sets. That checks too; this tells before long work.
-
-    Args:
-        folder: Where the caller may write.
-
-    Example:
-        storage.check_conditional_writes("s3://my-bucket/photos")
-    """
-    _backend(folder).check_conditional_writes(folder)
-
-
 def remove(url: str) -> None:
     """Deletes a file if it is there."""
     _backend(url).remove(url)

@@ -197,7 +197,7 @@ class BucketFiles(HttpFiles, abc.ABC, Generic[A]):
 
     def replace_if(self, url: str, data: bytes, tag: str | None) -> None:
         """A try whose reply is lost makes the next one fail, so the object carries the marks of its writers."""
-        self.check_conditional_writes(posixpath.dirname(url))
+        self._check_conditional_writes(posixpath.dirname(url))
         before = self.version(url) if tag else None
         if (before.tag if before else None) != tag:
             raise Conflict(url)
@@ -214,7 +214,7 @@ class BucketFiles(HttpFiles, abc.ABC, Generic[A]):
                 raise
             raise Conflict(url) from None
 
-    def check_conditional_writes(self, folder: str) -> None:
+    def _check_conditional_writes(self, folder: str) -> None:
         """Makes writes that must be refused, in a hidden folder, which no listing shows."""
         key = session.current().environment, *folder.split("/")[:3]
         if key in _honouring:

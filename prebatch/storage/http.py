@@ -123,9 +123,6 @@ class HttpFiles:
     def replace_if(self, url: str, data: bytes, tag: str | None) -> None:
         raise _read_only(url)
 
-    def check_conditional_writes(self, folder: str) -> None:
-        raise _read_only(folder)
-
     def remove(self, url: str) -> None:
         raise _read_only(url)
 

@@ -27,7 +27,11 @@ _CANNOT_SYNC = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)  # 
 
 
 class _EagerFile(io.FileIO):
-    """Starts each write on its way to the disk at once, so that the disk works while the next is being made."""
+    """Starts each write on its way to the disk at once, so that the disk works while the next is being made.
+
+    What has reached the disk leaves the page cache. Its pages then serve the next write, and do not push out the
+    staged rows that are still to be read.
+    """
 
     def write(self, data: Any) -> int:
         size = super().write(data)
@@ -103,9 +107,6 @@ class LocalFiles:
             time.sleep(random.SystemRandom().uniform(0, _LONGEST_PAUSE))  # Each may have deleted the other's offer.
         _sync_folder(folder)
 
-    def check_conditional_writes(self, folder: str) -> None:
-        """Every file system can rename."""
-
     def _offer(self, url: str, data: bytes, tag: str | None) -> bool:
         """False if another writer deleted the offer."""
         offer = f"{url}.{uuid.uuid4().hex}{_OFFER_SUFFIX}"
@@ -153,7 +154,7 @@ def _placing(path: str, durable: bool) -> Iterator[BinaryIO]:
     os.makedirs(folder, exist_ok=True)
     partial = f"{path}.{uuid.uuid4().hex[:12]}{PARTIAL_SUFFIX}"
     try:
-        with io.BufferedWriter((_EagerFile if durable or os.environ.get("EAGER") else io.FileIO)(partial, "w")) as file:
+        with io.BufferedWriter((_EagerFile if durable else io.FileIO)(partial, "w")) as file:
             yield file
             if durable:
                 file.flush()

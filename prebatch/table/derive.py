@@ -8,7 +8,7 @@ import base64
 import dataclasses
 import json
 import uuid
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,6 +40,7 @@ class Feeding(NamedTuple):
     identity: str  # 32 hex digits that follow from its code and settings.
     offered: list[str]  # The columns in its batches, of those that a row set has.
     is_watched: bool  # Whether to note which of them it reads.
+    check_files: Callable[[], None] | None = None  # Fails if a file that the function loads has changed.
 
 
 class Probed(NamedTuple):
@@ -230,6 +231,8 @@ class _Derive:
         path = f"data/{self.call.identity}/derived-{uuid.uuid4().hex[:12]}.{task.number}.arrow"
         url = storage.join(self.rows.root, path)
         file, entries = groups.write_file(url, self.columns, values, task.edges - task.rows.start)
+        if self.call.check_files:
+            self.call.check_files()
         receipt = {
             "path": path,
             "file": dataclasses.astuple(file),

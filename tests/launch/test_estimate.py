@@ -21,6 +21,12 @@ def test_a_dry_run_is_close_to_the_build_and_writes_nothing(tmp_path, capsys):
     assert found.output_bytes == pytest.approx(sum(file.size for file in manifest.files.values()), rel=0.05)
 
 
+def test_a_dry_run_names_the_rules_that_a_sample_cannot_show(tmp_path):
+    (tmp_path / "raw.txt").write_text("same\n" * 10)
+    expected, _ = building.dry_run("text_lines", tmp_path / "raw.txt", tmp_path / "out", {"dedupe": "text"})
+    assert expected.notes == ["Not counted: that dedupe will drop rows."]
+
+
 def test_a_large_unit_is_judged_by_its_start(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(estimate, "_SAMPLE_SECONDS", 0)
     photos.write(tmp_path, {"train.tar": photos.train_tar(photos.training_images(300, photos.WNIDS[:1]))})

@@ -144,7 +144,7 @@ def test_a_task_that_keeps_failing_names_its_cause_and_its_log(folder, name, cau
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("flag", "message"),
-    [("--partition=absent", "refused.*invalid partition"), ("--time=2:00:00", "never start.*PartitionTimeLimit")],
+    [("--partition=absent", "refused.*invalid partition"), ("--time=2:00:00", "never start.*less `time`")],
 )
 def test_what_the_cluster_will_not_run(flag, message):
     with pytest.raises(prebatch.PrebatchError, match=message):
@@ -152,18 +152,36 @@ def test_what_the_cluster_will_not_run(flag, message):
     assert not slurm.jobs("--states=PENDING,RUNNING")
 
 
-def test_ctrl_c_cancels_only_the_command_s_own_jobs(folder):
-    other = slurm.ask("sbatch", "--parsable", "--hold", "--output=/dev/null", "--wrap=true").strip()
-    (folder / "gate").touch()
+def launched():
     words = ["build", "text_lines", "--input=raw", "--output=out", "--set=filters=mine.py:waits"]
     command = [sys.executable, "-m", "beam_jobs.cli", *words, "--runner-config=slurm", "--", "--max_running=1"]
-    command = ["env", "--default-signal=INT", *command]  # A shell's background jobs start with it ignored.
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as launcher:
+    command = ["env", "--default-signal=INT,HUP", *command]  # A shell's background jobs start with them ignored.
+    return subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+
+
+def ended_by(number):
+    with launched() as launcher:
         try:
             assert launcher.stderr.readline().startswith("Decoding")
         finally:
-            launcher.send_signal(signal.SIGINT)
+            launcher.send_signal(number)
         assert "Traceback" not in launcher.stderr.read()
-    assert launcher.returncode == 130
+    return launcher.returncode
+
+
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGHUP, -signal.SIGHUP)])
+def test_a_command_that_is_ended_cancels_only_its_own_jobs(folder, number, status):
+    other = slurm.ask("sbatch", "--parsable", "--hold", "--output=/dev/null", "--wrap=true").strip()
+    (folder / "gate").touch()
+    assert ended_by(number) == status
     slurm.wait_for(lambda: slurm.jobs() == [other], 20)
     slurm.ask("scancel", other)
+
+
+def test_the_next_command_cancels_the_jobs_of_one_that_was_killed(folder):
+    (folder / "gate").touch()
+    ended_by(signal.SIGKILL)
+    assert slurm.jobs()
+    ended_by(signal.SIGTERM)
+    slurm.wait_for(lambda: not slurm.jobs(), 20)
+    assert not (folder / ".prebatch-slurm").exists()

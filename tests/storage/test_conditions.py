@@ -49,7 +49,7 @@ def test_racing_writers_lose_no_update(store, tmp_path):
 def test_a_lost_reply_is_told_from_a_lost_race(store, clock, is_new, is_applied, has_rival):
     """The rival writes the same bytes where it wins, and builds on ours where it comes second."""
     url = f"{store.new_folder()}/file"
-    storage.check_conditional_writes(storage.parent(url))
+    storage.replace_if(f"{url}.first", b"", None)  # The first such write also tests the store.
     if not is_new:
         storage.write(url, b"old")
 

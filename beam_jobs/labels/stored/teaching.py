@@ -15,6 +15,7 @@ from beam_jobs.labels.teacher import predicting
 from beam_jobs.labels.teacher.memory import CachedTeacher
 from beam_jobs.labels.teacher.predicting import ModelPlan, Predict, Predicted
 from beam_jobs.recipe.settings import is_function
+from beam_jobs.recipe.watched_files import WatchedFiles
 from prebatch import storage
 from prebatch.errors import UsageError
 from prebatch.execute import OnlyTask, Report
@@ -132,7 +133,9 @@ def predict(
 ) -> dict[RowSet, Iterator[np.ndarray]]:
     """For each row set, an entry for every row, cut as side arrays are. Notes what the teacher read."""
     feed = _StoredFeed.of(change, rules, list(wanted), unseen)
-    phase = Predict(feed, _model(change, rules), storage.join(change.root, folder.STAGING, checkpoints(change, rules)))
+    model = _model(change, rules)
+    parts = storage.join(change.root, folder.STAGING, checkpoints(change, rules))
+    phase = Predict(feed, model, parts, WatchedFiles.of((), model.location, rules.depends))
     all_ranges = feed.rows.ranges(dict(enumerate(wanted.values())))
     tasks = [one for one in all_ranges if one.size]
     _forget_other_weights(change, rules, phase, feed, tasks)

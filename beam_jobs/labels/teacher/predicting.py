@@ -15,6 +15,7 @@ from beam_jobs.labels.teacher import memory
 from beam_jobs.labels.teacher.memory import CachedTeacher
 from beam_jobs.labels.teacher.teachers import Teacher
 from beam_jobs.recipe.settings import PseudoLabels
+from beam_jobs.recipe.watched_files import WatchedFiles
 from prebatch import storage
 from prebatch.execute import Report
 from prebatch.table import functions
@@ -61,6 +62,7 @@ class Predict:
     feed: TeacherInput
     model: ModelPlan
     folder: str
+    watched: WatchedFiles
     title = "Labelling"
     runs_model = True
 
@@ -79,6 +81,7 @@ class Predict:
         for some_keys, predictions in self.feed.predicted(task, model, report):
             keys += some_keys
             entries.append(pointers.narrowed(predictions, model.dtype))
+        self.watched.check()
         table = _as_table(keys, pointers.joined(entries))
         if any(whole_number(name) is not None for name in self.model.classes or ()):  # `label` could pass for a name.
             table = table.rename_columns({"label": "label_number"})

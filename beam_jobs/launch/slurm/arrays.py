@@ -25,6 +25,7 @@ _ADVICE = {
     "OUT_OF_MEMORY": "Raise `memory` in the runner config.",
     "FAILED": "A plug-in or a decoder may have crashed, or memory ran out.",
 }
+_SEE_LIMITS = "`sinfo -o '%P %l %c %m'` gives each partition's time limit, CPUs and megabytes."
 # Between two questions to Slurm: a tenth of the phase's time so far, within these.
 _LEAST_SECONDS, _MOST_SECONDS = 0.5, 30.0
 _OUTAGE_SECONDS = 600
@@ -59,7 +60,7 @@ class JobArrays:
     """Each job takes many tasks, so that their number is limited neither by the array size nor by the user's quota."""
 
     def __init__(self, assignment: Assignment, parameters: dict[str, Any], most_jobs: int, watcher: Watcher) -> None:
-        """`parameters` are submitit's, with a `job_name` that no other command's jobs have."""
+        """`parameters` are submitit's, with a `job_name` that no other dataset's jobs have."""
         self._assignment = assignment
         self._most_jobs = most_jobs
         self._watcher = watcher
@@ -101,9 +102,8 @@ class JobArrays:
                 with _outside_any_array():
                     jobs = self._submitter.map_array(worker.work, [self._assignment] * len(array), array)
             except FailedJobError as error:
-                raise UsageError(
-                    f"Slurm refused the jobs: {' '.join(str(error).split())} Check the runner config."
-                ) from None
+                said = " ".join(dict.fromkeys(filter(None, map(str.strip, str(error).splitlines()))))
+                raise UsageError(f"Slurm refused the jobs: {said} Check the runner config. {_SEE_LIMITS}") from None
             self._jobs += (
                 _Submitted(job.job_id, str(job.paths.stdout), hand) for job, hand in zip(jobs, array, strict=True)
             )
@@ -132,7 +132,7 @@ class JobArrays:
             if state.can_never_start:
                 raise UsageError(
                     f"Slurm will never start job {job.id}: {state.reason}. Ask for less `time`, `cpus` or `memory` "
-                    "in the runner config, or for another `partition`."
+                    f"in the runner config, or for another `partition`. {_SEE_LIMITS}"
                 )
             if state.has_ended:
                 self._take_back(job, state.name)

@@ -3,15 +3,20 @@
 import contextlib
 import dataclasses
 import functools
+import glob
 import os
 import pickle
 import shutil
+import signal
 import sys
 import tempfile
-from collections.abc import Iterable, Sequence
+import threading
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from beam_jobs.launch import runners
+import xxhash
+
+from beam_jobs.launch import runners, supervisor
 from beam_jobs.launch.slurm import commands
 from beam_jobs.launch.slurm.arrays import JobArrays
 from beam_jobs.launch.slurm.settings import SlurmSettings
@@ -23,9 +28,13 @@ from prebatch.execute import Phase, Report, Step
 
 
 def run(settings: SlurmSettings, watcher: Watcher, steps: Sequence[Step], state: Any) -> Any:
-    """Gives the last step's result. The jobs' folder stays only if an error may name a log in it."""
+    """Gives the last step's result."""
     channel = watcher.channel
-    job_name = f"prebatch-{storage.name(channel.folder)[:12]}"
+    job_name = _job_name(channel)
+    # The caller holds the dataset, so any jobs of this name are those of a launcher that was killed.
+    commands.cancel(job_name)
+    for left in glob.glob(f"{glob.escape(settings.absolute_folder)}/{job_name}-*"):
+        shutil.rmtree(left, ignore_errors=True)
     os.makedirs(settings.absolute_folder, exist_ok=True)
     folder = tempfile.mkdtemp(prefix=f"{job_name}-", dir=settings.absolute_folder)
 
@@ -45,17 +54,23 @@ def run(settings: SlurmSettings, watcher: Watcher, steps: Sequence[Step], state:
         shutil.rmtree(files.folder, ignore_errors=True)
         return state
 
+    with _interrupted_when_ended(), _cleaned_up(channel, job_name, folder), watcher:
+        for number, step in enumerate(steps):
+            if hasattr(step, "on_beam"):
+                state = run_phase(_BeamInOneJob(step, channel, settings.cpus), f"Beam.{number}", state, 1)
+            elif callable(step):
+                state = step(state)
+            else:
+                state = run_phase(step, f"{step.title}.{number}", state, settings.cpus)
+    return state
+
+
+@contextlib.contextmanager
+def _cleaned_up(channel: Channel, job_name: str, folder: str) -> Iterator[None]:
+    """The jobs' `folder` stays only if an error names a log in it."""
     is_kept = False
     try:
-        with watcher:
-            for number, step in enumerate(steps):
-                if hasattr(step, "on_beam"):
-                    state = run_phase(_BeamInOneJob(step, channel, settings.cpus), f"Beam.{number}", state, 1)
-                elif callable(step):
-                    state = step(state)
-                else:
-                    state = run_phase(step, f"{step.title}.{number}", state, settings.cpus)
-        return state
+        yield
     except BaseException as error:
         channel.stop()
         commands.cancel(job_name)
@@ -66,7 +81,36 @@ def run(settings: SlurmSettings, watcher: Watcher, steps: Sequence[Step], state:
         if not is_kept:
             shutil.rmtree(folder, ignore_errors=True)
             with contextlib.suppress(OSError):
-                os.rmdir(settings.absolute_folder)  # Succeeds only if it is empty.
+                os.rmdir(os.path.dirname(folder))  # Succeeds only if it is empty.
+
+
+def _job_name(channel: Channel) -> str:
+    """The same for every command that writes to one dataset."""
+    dataset = storage.parent(storage.parent(channel.folder))
+    return f"prebatch-{xxhash.xxh3_64_hexdigest(os.fsencode(dataset))[:12]}"
+
+
+@contextlib.contextmanager
+def _interrupted_when_ended() -> Iterator[None]:
+    """Takes `kill` and a closed terminal for Ctrl-C, since they would leave the jobs in the queue."""
+    taken = []
+    if threading.current_thread() is threading.main_thread():
+        taken = [number for number in supervisor.ENDING_SIGNALS if signal.getsignal(number) == signal.SIG_DFL]
+    is_ending = False
+
+    def interrupt(*_: Any) -> None:
+        nonlocal is_ending
+        if not is_ending:  # The signal can come twice: to the process group, and from the supervisor.
+            is_ending = True
+            raise KeyboardInterrupt
+
+    for number in taken:
+        signal.signal(number, interrupt)
+    try:
+        yield
+    finally:
+        for number in taken:
+            signal.signal(number, signal.SIG_DFL)
 
 
 class _WholeState(NamedTuple):
