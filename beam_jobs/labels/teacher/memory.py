@@ -12,6 +12,7 @@ from beam_jobs.labels import deciding, prediction_tables
 from beam_jobs.labels.teacher.teachers import Teacher
 from beam_jobs.recipe.settings import PseudoLabels
 from prebatch import storage
+from prebatch.table import probes
 from prebatch.writer import pointers
 
 COLUMN = "seen"  # In the parts of a teacher's table.
@@ -59,7 +60,7 @@ class CachedTeacher:
         """A function's weights may have changed. The first rows that the table knows decide for all."""
         with self._lock:
             if self._is_current is None and looked:
-                self._is_current = self.teacher.still_gives(looked, said)
+                self._is_current = self.teacher.still_gives(looked[: probes.ROWS], said[: probes.ROWS])
             return self._is_current is not False
 
 
