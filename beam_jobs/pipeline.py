@@ -33,7 +33,7 @@ def steps(job: Job, tasks: list[InputTask]) -> list[Step]:
     if recipe.decontaminate:
         listed.append(decontaminate.GatherBenchmarks(job))
     if recipe.pseudo_labels and recipe.pseudo_labels.teacher:
-        listed.append(predict.phase(job))
+        listed += predict.phases(job)
     read_bytes = cuts.SPAN_BYTES if job.packs else recipe.shard_bytes
     decoding: list[Step] = [stage.Stage(job), functools.partial(checks.check_staged, job)]
     decoding += sequence.merges(job.staging, read_bytes)

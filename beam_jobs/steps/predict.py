@@ -3,28 +3,32 @@
 import contextlib
 import dataclasses
 import functools
+import heapq
 import itertools
+import math
 from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import xxhash
 
 from beam_jobs import cutting
 from beam_jobs.formats import keylists
 from beam_jobs.labels import deciding
-from beam_jobs.labels.teacher import predicting
+from beam_jobs.labels.teacher import predicting, range_trial
 from beam_jobs.labels.teacher.memory import CachedTeacher
 from beam_jobs.labels.teacher.predicting import ModelPlan, Predict, Predicted
+from beam_jobs.labels.teacher.range_trial import RangeTrial, Sample
 from beam_jobs.labels.teacher.teachers import Teacher
 from beam_jobs.recipe import splits
 from beam_jobs.recipe.settings import is_function
-from beam_jobs.source import Source, Unit
+from beam_jobs.source import Record, Source, Unit
 from beam_jobs.steps import items, prepare
 from beam_jobs.steps.items import Item
 from beam_jobs.steps.job import InputTask, Job
 from prebatch import storage, threads
-from prebatch.execute import Report
+from prebatch.execute import Report, Step
 from prebatch.format import codecs
 from prebatch.format.columns import Column, arrow_schema, spec_of
 from prebatch.iterables import batched
@@ -34,9 +38,13 @@ from prebatch.writer.folder import current
 
 Viewed = tuple[str, Any]  # A key, and what the teacher is to see of its row.
 
+_TASKS_SAMPLED = 8  # Each is read to its end.
 
-def phase(job: Job) -> Predict:
-    return Predict(_RawInput(job), _model(job, _earlier_table(job)), folder(job), job.watched)
+
+def phases(job: Job) -> list[Step]:
+    feed = _RawInput(job)
+    predict = Predict(feed, _model(job, _earlier_table(job)), folder(job), job.watched)
+    return [RangeTrial(predict, feed), predict]
 
 
 def folder(job: Job) -> str:
@@ -115,15 +123,46 @@ class _RawInput:
                 count += len(batch)
         report(task.size, count)
 
+    def sample(self, planned: list[InputTask], model: CachedTeacher) -> Sample:
+        """Input is often sorted by class, so rows are drawn by their keys' hashes, from tasks that lie apart."""
+        job, teacher = self.job, model.teacher
+        with_records = [task for task in planned if job.units(task)]
+        tasks = [task for task in with_records if not task.is_unlabelled] or with_records
+        tasks = tasks[:: math.ceil(len(tasks) / _TASKS_SAMPLED) or 1]
+        steps = _steps_before_teacher(job)
+        looked: list[Any] = []
+        labels = []
+        for task in tasks:
+            source = job.source(task)
+            stream = items.of_units(job.recipe, source, job.units(task), task.is_unlabelled)
+            count = range_trial.PHOTOS // len(tasks)
+            for item in heapq.nsmallest(count, stream, _draw):
+                for _, rows, entries in steps.prepare(source, [item]).finished:
+                    first = rows.select(teacher.reads(spec_of(rows.schema))).slice(0, 1)
+                    looked += map(teacher.look, writer_rows.to_examples(first))
+                    labels.append(entries["label"][0])
+        return Sample(looked, np.array(labels))
+
+
+def _draw(item: Item) -> tuple[bool, int]:
+    """Records that a subset leaves out come last."""
+    if isinstance(item, Record):
+        return bool(item.filtered), xxhash.xxh3_64_intdigest(item.key.encode())
+    return False, xxhash.xxh3_64_intdigest(item.table["key"][0].as_py().encode())
+
+
+def _steps_before_teacher(job: Job) -> prepare.Steps:
+    """A function sees rows as they will be stored, and a network makes its own crops of the whole photo."""
+    undone: dict[str, Any] = {"codecs": job.recipe.lossy_codecs}
+    if not is_function(job.provenance["teacher"]["location"]):
+        undone = {"codecs": {}, "preprocess": "", "filters_after_preprocess": []}
+    return prepare.Steps(job.recipe.model_copy(update=undone | {"near_dedupe": None}))
+
 
 def _viewed(job: Job, task: InputTask, units: list[Unit], teacher: Teacher) -> Generator[tuple[int, list[Viewed]]]:
     """Decodes ahead of the model, in as many threads as the task's share of the input is worth."""
     trained_on = splits.trained_on(job.recipe)
-    # A function sees rows as they will be stored, and a network makes its own crops of the whole photo.
-    undone: dict[str, Any] = {"codecs": job.recipe.lossy_codecs}
-    if not is_function(job.provenance["teacher"]["location"]):
-        undone = {"codecs": {}, "preprocess": "", "filters_after_preprocess": []}
-    steps = prepare.Steps(job.recipe.model_copy(update=undone | {"near_dedupe": None}))
+    steps = _steps_before_teacher(job)
     look = functools.partial(_look, job, job.source(task), steps, teacher)
     stream = items.of_units(job.recipe, job.source(task), units, task.is_unlabelled)
     groups = steps.grouped(item for item in stream if item.split in trained_on)

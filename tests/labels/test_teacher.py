@@ -12,12 +12,14 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import prebatch
+from beam_jobs.changes import labelling
 from beam_jobs.labels.teacher import views
 from beam_jobs.recipe.settings import PseudoLabels
 from prebatch.errors import InputError, PrebatchError, UsageError
 from prebatch.storage import folders
 from tests import hub, stores, teachers
 from tests.builds import build, read_rows, stored_bytes
+from tests.changes import changed
 from tests.teachers import CLASSES, SIZE, keras_teacher, s4l_prediction, saved_teacher
 
 pytestmark = pytest.mark.slow
@@ -73,6 +75,33 @@ def test_view_averaging_equals_a_direct_computation(photos, teacher, tmp_path, n
     stated = manifest.provenance["teacher"]
     assert (stated["views"], stated["image_size"], stated["resize_small"]) == (name, [SIZE, SIZE], 16)
     assert (stated["offset"], stated["normalisation_from"]) == ([-1, -1, -1], "default")
+
+
+def test_a_range_that_the_photos_do_not_bear_out_stops_a_build_and_a_change(tmp_path):
+    """The teacher tells four grey levels apart, and was made for pixels from 0 to 255."""
+    import tensorflow as tf
+
+    levels = [30, 90, 150, 210]
+    for name, level in zip(CLASSES, levels, strict=True):
+        (tmp_path / "in/train" / name).mkdir(parents=True)
+        for number in range(5):
+            Image.new("RGB", (20, 20), (level + number,) * 3).save(tmp_path / f"in/train/{name}/{number}.png")
+    teacher = saved_teacher(
+        tmp_path / "teacher",
+        before=lambda images: -tf.abs(tf.reduce_mean(images, [1, 2, 3])[:, None] - levels),
+        kernel=np.eye(4, dtype=np.float32),
+    )
+    advice = r"Of 20 photos.* gets 5 right from -1 to 1, but 20 with --set 'pseudo_labels.value_range=\[0,255\]'\."
+    with pytest.raises(PrebatchError, match=advice):
+        label(tmp_path / "in", tmp_path / "out", teacher)
+    with pytest.raises(PrebatchError, match="no true labels show which range is right"):
+        label(tmp_path / "in/train/dog", tmp_path / "flat", teacher)
+    build("image_folder", tmp_path / "in", tmp_path / "out", preprocess=SMALL)
+    with pytest.raises(PrebatchError, match=advice):
+        labelling.label(tmp_path / "out", {"pseudo_labels.teacher": teacher})
+    labelling.label(tmp_path / "out", {"pseudo_labels.teacher": teacher, "pseudo_labels.value_range": [0, 255]})
+    rows = changed.rows(tmp_path / "out")
+    assert [CLASSES[row["label"]] in key and row["is_pseudo"] for key, row in rows.items()] == [True] * 20
 
 
 def test_only_rows_that_need_a_label_reach_the_teacher(photos, teacher, tmp_path):
@@ -187,7 +216,7 @@ def test_another_class_count_is_refused_in_one_line_before_any_decoding(photos, 
     command += [f"--set=pseudo_labels.teacher={model}", f"--set=filters={tmp_path}/spy.py:keep"]
     plain = {name: value for name, value in os.environ.items() if not name.startswith("TF_")}
     done = subprocess.run([sys.executable, "-m", "beam_jobs.cli", *command], capture_output=True, text=True, env=plain)
-    [line] = [line for line in done.stderr.splitlines() if line and not line.startswith("Labelling")]
+    [line] = [line for line in done.stderr.splitlines() if line and not line.startswith("Loading")]
     assert done.returncode
     assert "gives 7 classes, but the dataset has 4" in line
     assert not (tmp_path / "decoded").exists()

@@ -11,14 +11,16 @@ from beam_jobs.labels.stored import rows as stored_rows
 from beam_jobs.labels.stored import rules as label_rules
 from beam_jobs.labels.stored.rules import LabelRules
 from beam_jobs.labels.teacher import files as teacher_files
-from beam_jobs.labels.teacher import predicting
+from beam_jobs.labels.teacher import predicting, range_trial
 from beam_jobs.labels.teacher.memory import CachedTeacher
 from beam_jobs.labels.teacher.predicting import ModelPlan, Predict, Predicted
+from beam_jobs.labels.teacher.range_trial import RangeTrial, Sample
 from beam_jobs.recipe.settings import is_function
 from beam_jobs.recipe.watched_files import WatchedFiles
 from prebatch import storage
 from prebatch.errors import UsageError
-from prebatch.execute import OnlyTask, Report
+from prebatch.execute import OnlyTask, Report, Step
+from prebatch.format.columns import as_rows
 from prebatch.format.fingerprints import combined
 from prebatch.reader.splits import SplitReader
 from prebatch.table import probes, ranges
@@ -69,6 +71,38 @@ class _StoredFeed:
 
 
 @dataclasses.dataclass(frozen=True)
+class _StoredSample:
+    """The first rows of the row set that has the most true labels. Stored rows are shuffled."""
+
+    feed: _StoredFeed
+    places: np.ndarray
+    labels: np.ndarray
+
+    @classmethod
+    def of(cls, change: Change, rules: LabelRules, unseen: Sequence[str]) -> "_StoredSample":
+        samples = []
+        for row_set in change.state.primary:
+            if "image" in row_set.own_columns:
+                labels = np.full(row_set.rows, NO_LABEL, np.int32)
+                if stored_rows.TRUTH in row_set.arrays:
+                    for rows, chunk in change.files.chunks(row_set.arrays[stored_rows.TRUTH]):
+                        labels[rows] = chunk["label"]
+                is_live = ~change.files.removed(row_set)
+                is_labelled = is_live & (labels != NO_LABEL)
+                places = np.flatnonzero(is_labelled if is_labelled.any() else is_live)[: range_trial.PHOTOS].copy()
+                samples.append(cls(_StoredFeed.of(change, rules, [row_set], unseen), places, labels[places]))
+        nothing = cls(_StoredFeed.of(change, rules, [], unseen), np.zeros(0, np.intp), np.zeros(0, np.int32))
+        return max(samples, key=lambda one: ((one.labels != NO_LABEL).sum(), len(one.places)), default=nothing)
+
+    def sample(self, planned: list[RowRange], model: CachedTeacher) -> Sample:
+        if not len(self.places):
+            return Sample([], self.labels)
+        reader = self.feed.rows.reader(0)
+        batch = reader.take(self.places, self.feed.columns(0, reader, model))
+        return Sample([model.teacher.look(row) for row in as_rows(batch)], self.labels)
+
+
+@dataclasses.dataclass(frozen=True)
 class _TeacherProbe:
     """Gives whether a function still says what it `said` of some rows; None if it does not load."""
 
@@ -113,8 +147,12 @@ def has_other_weights(change: Change, rules: LabelRules, unseen: Sequence[str]) 
     return False
 
 
+def _has_predicted(change: Change, rules: LabelRules) -> bool:
+    return any(rules.teacher in stored_rows.teachers_of(row_set) for row_set in stored_rows.training(change))
+
+
 def refuse_another(change: Change, rules: LabelRules, unseen: Sequence[str]) -> None:
-    if not any(rules.teacher in stored_rows.teachers_of(row_set) for row_set in stored_rows.training(change)):
+    if not _has_predicted(change, rules):
         return
     if rules.teacher in change.verified:
         return
@@ -139,7 +177,10 @@ def predict(
     all_ranges = feed.rows.ranges(dict(enumerate(wanted.values())))
     tasks = [one for one in all_ranges if one.size]
     _forget_other_weights(change, rules, phase, feed, tasks)
-    change.executor.run([phase, len], tasks)
+    steps: list[Step] = [phase, len]
+    if not (is_function(model.location) or _has_predicted(change, rules)):
+        steps.insert(0, RangeTrial(phase, _StoredSample.of(change, rules, unseen)))
+    change.executor.run(steps, tasks)
     if reads := predicting.description(phase.url(tasks[-1])).get("reads"):
         rules.reads[rules.teacher] = sorted({*reads, *rules.reads.get(rules.teacher, ())})
         rules.save(change)

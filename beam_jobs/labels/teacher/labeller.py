@@ -1,7 +1,8 @@
 """A loaded teacher with its input settled: from photos to labels and confidences."""
 
+import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -38,12 +39,10 @@ class Labeller:
         if turns > 1 and self._size[0] != self._size[1]:
             raise UsageError(f"Rotated views need a square input, but the teacher's is {self._size}.")
         levels, levels_from = _levels(self._model, settings)
-        self._scale, self._offset = (np.broadcast_to(np.asarray(part, np.float32).ravel(), 3) for part in levels)
+        self._take_levels(levels)
         self._batch_size = shape[0] or settings.batch_size
         self.photos_at_once = self._batch_size // math.gcd(self._batch_size, crops * turns)  # So that all are full.
 
-        images = tf.TensorSpec((shape[0], *self._size, 3), tf.uint8)
-        self._run = tf.function(self._forward, input_signature=[images], autograph=False)
         probe = self._probe()
         _check_classes(probe.shape[1], settings, classes)
         self._reader = ScoreReader(settings)
@@ -60,6 +59,21 @@ class Labeller:
             "outputs": self._reader.kind or PROBABILITIES,
             "classes": probe.shape[1] - settings.background_class,
         }
+
+    def _take_levels(self, levels: Levels) -> None:
+        self._scale, self._offset = (np.broadcast_to(np.asarray(part, np.float32).ravel(), 3) for part in levels)
+        images = tf.TensorSpec((self._model.shape[0], *self._size, 3), tf.uint8)
+        self._run = tf.function(self._forward, input_signature=[images], autograph=False)
+
+    def under(self, keys: Mapping[str, Any]) -> "Labeller":
+        """The same model with other keys for its pixels' range."""
+        other = copy.copy(self)
+        other._settings = self._settings.model_copy(update=keys)
+        other._take_levels(_levels(self._model, other._settings)[0])
+        other._reader = ScoreReader(other._settings)
+        other._reader.kind = self._reader.kind
+        other.description = dict(self.description)
+        return other
 
     def views_of(self, photo: np.ndarray, true_size: tuple[int, int] | None = None) -> np.ndarray:
         """`true_size` is the height and width of a photo that was stored squeezed."""

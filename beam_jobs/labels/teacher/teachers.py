@@ -60,6 +60,12 @@ class Teacher:
             return self._predictions(keys, self._model.shares_of_batch(dict(batch)))
         return self.predict(keys, [self.look(row) for row in as_rows(batch)])
 
+    def labels_under(self, keys: Mapping[str, Any], looked: list[np.ndarray]) -> np.ndarray:
+        """What a network would say of each photo's first view, with those `keys` for its pixels' range."""
+        assert isinstance(self._model, _NetworkTeacher)
+        first_views = np.stack([views[:1] for views in looked])
+        return self._map.apply(self._model.labeller.under(keys).shares(first_views)).argmax(axis=1)
+
     def still_gives(self, rows: Batch | list[Any], said: np.ndarray) -> bool:
         """Whether it predicts for a batch, or for what `look` gave, what it `said` before.
 
@@ -104,9 +110,9 @@ class _NetworkTeacher:
 
     def __init__(self, location: str, settings: PseudoLabels, classes: Sequence[str] | None) -> None:
         module = quiet_import.with_tensorflow("beam_jobs.labels.teacher.labeller")
-        self._labeller = module.Labeller(location, settings, classes)
-        self.rows_at_once = self._labeller.photos_at_once
-        self.description = self._labeller.description
+        self.labeller = module.Labeller(location, settings, classes)
+        self.rows_at_once = self.labeller.photos_at_once
+        self.description = self.labeller.description
         self.read = {"image", "height", "width"}
 
     def look(self, row: Row) -> np.ndarray:
@@ -124,10 +130,10 @@ class _NetworkTeacher:
             )
         pixels = np.atleast_3d(image)
         true_size = (int(row["height"]), int(row["width"])) if "height" in row and "width" in row else None
-        return self._labeller.views_of(pixels if pixels.shape[2] == 3 else pixels.repeat(3, axis=2), true_size)
+        return self.labeller.views_of(pixels if pixels.shape[2] == 3 else pixels.repeat(3, axis=2), true_size)
 
     def shares(self, looked: list[np.ndarray]) -> np.ndarray:
-        return self._labeller.shares(np.stack(looked))
+        return self.labeller.shares(np.stack(looked))
 
 
 class _FunctionTeacher:
