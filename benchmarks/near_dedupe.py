@@ -15,8 +15,11 @@ import prebatch
 from benchmarks import measure
 from benchmarks.peers.client import REPOSITORY
 
-_WORDS, _DOCUMENTS_AT_ONCE = 50_000, 1_000
-_COPIES, _EDITS = 0.1, 0.005  # The share of documents that are copies, and of their words that differ.
+_NEAR = "--set", "near_dedupe=text"
+_WORDS = 50_000
+_DOCUMENTS_AT_ONCE = 1_000
+_COPIES = 0.1  # The share of documents that are copies.
+_EDITS = 0.005  # The share of a copy's words that differ.
 
 # Its first three stages, in one process. The fourth would write the texts, as a build does with or without the key.
 _DATATROVE = """
@@ -67,6 +70,18 @@ def _build(path: pathlib.Path, *settings: str) -> tuple[measure.Usage, int]:
     return usage, dropped
 
 
+def _beside_datatrove(path: pathlib.Path, python: str) -> str:
+    plain, _ = _build(path)
+    ours, dropped = _build(path, *_NEAR)
+    added = ours.cpu - plain.cpu
+    printed = measure.run_watched([python, "-c", _DATATROVE, path, path.with_name("peer")]).output
+    seconds, theirs = map(float, printed.split()[-2:])
+    return (
+        f"| CPU added for {path.stat().st_size / 1e6:,.0f} MB ({added:.1f} s, dropping {dropped:,}), beside datatrove "
+        f"({seconds:.0f} s, dropping {theirs:,.0f}) | {added / seconds:.3f} x | at most 0.1 x |"
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
@@ -77,23 +92,20 @@ def main() -> None:
         "--copies", type=int, default=1_000_000, help="of one text, in a build of their own; 0 for none"
     )
     parser.add_argument("--peer-python", default=REPOSITORY / ".cache/datatrove/bin/python", help="with datatrove")
+    parser.add_argument("--peer-megabytes", type=float, default=30, help="of the text that both are timed on")
     options = parser.parse_args()
-    near = "--set", "near_dedupe=text"
     print("| Measure | Figure | Target |\n|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
         path, peaks = pathlib.Path(scratch) / "train.jsonl", []
+        _write(path, _documents(options.peer_megabytes * 1e6, options.words))
+        print(_beside_datatrove(path, options.peer_python), flush=True)
         for size in (options.megabytes, 10 * options.megabytes):
             megabytes = _write(path, _documents(size * 1e6, options.words))
-            (plain, _), (ours, dropped) = _build(path), _build(path, *near)
+            (plain, _), (ours, dropped) = _build(path), _build(path, *_NEAR)
             added = ours.cpu - plain.cpu
             print(
                 f"| CPU added to a build of {megabytes:,.0f} MB | {added:.1f} s, dropping {dropped:,} | |", flush=True
             )
-            if not peaks:
-                printed = measure.run_watched([options.peer_python, "-c", _DATATROVE, path, f"{scratch}/peer"]).output
-                seconds, theirs = map(float, printed.split()[-2:])
-                peer = f"datatrove ({seconds:.0f} s, dropping {theirs:,.0f})"
-                print(f"| ... beside {peer} | {added / seconds:.3f} x | at most 0.1 x |", flush=True)
             peaks.append((ours.peak_bytes / 1e9, plain.peak_bytes / 1e9))
         (small, plain_small), (large, plain_large) = peaks
         print(
@@ -102,7 +114,7 @@ def main() -> None:
         print(f"| ... without `near_dedupe` | {plain_large / plain_small:.2f} x, {plain_large:.2f} GB | |", flush=True)
         if options.copies:
             _write(path, ("one text with all too many copies" for _ in range(options.copies)))
-            flood, dropped = _build(path, *near)
+            flood, dropped = _build(path, *_NEAR)
             print(f"| Memory for {dropped:,} copies of one text | {flood.peak_bytes / 1e9:.2f} GB | |")
 
 

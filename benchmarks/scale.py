@@ -94,12 +94,13 @@ def publishing(scratch: pathlib.Path, unit: int) -> Iterator[Row]:
 
 
 def imagenet_sized(scratch: pathlib.Path, unit: int) -> Iterator[Row]:
-    """As many images as ImageNet has, in its layout. The images are tiny."""
-    count = unit * 1_281_167 // 1_000_000
+    """About as many images as ImageNet has, in its layout. The images are tiny."""
+    per_class = max(unit * 1_281 // 1_000_000, 1)
+    count = 1000 * per_class
     jpeg = io.BytesIO()
     tar = scratch / "ILSVRC2012_img_train.tar"
     Image.effect_noise((16, 16), 40).convert("RGB").save(jpeg, "JPEG")
-    photos.write_train_tar(tar, [jpeg.getvalue()], count, per_class=-(-count // 1000))
+    photos.write_train_tar(tar, [jpeg.getvalue()], count, per_class)
     words = ["--input", tar, "--output", scratch / "imagenet", "--set", "preprocess=resize(16, method=area)"]
     usage = run_watched([*PREBATCH, "build", "imagenet", *words])
     figure = f"{usage.peak_bytes / 1e6:.0f} MB; {usage.cpu / count * 1e6:.0f} µs of CPU each"

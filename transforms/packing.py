@@ -44,7 +44,7 @@ def best_fit(lengths: np.ndarray, width: int) -> Arrangement:
 
 def _fitted(sizes: list[int], width: int, spare: int) -> tuple[np.ndarray, np.ndarray]:
     """The order and the rows. Segments are added as they come only while that leaves `spare` tokens free."""
-    pool, rows, following = _Pool(sizes, width), [0], 0
+    pool, rows, following = _WaitingSegments(sizes, width), [0], 0
     order, waiting = pool.taken, pool.waiting
     while len(order) < len(sizes):
         gap = width - pool.take(pool.longest(width))
@@ -68,7 +68,7 @@ METHODS: dict[str, Callable[[np.ndarray, int], Arrangement]] = {
 }
 
 
-class _Pool:
+class _WaitingSegments:
     """The segments that have no row yet. Sets of sizes are the bits of integers, so no search loops over sizes."""
 
     def __init__(self, sizes: list[int], width: int) -> None:

@@ -166,7 +166,7 @@ class _Deflate:
         return inflated
 
 
-class _Zstd:
+class _ZstdFrames:
     """zstandard behind the same interface. It cannot limit its output, so it gets its input in small steps."""
 
     _STEP = 1 << 10  # At the highest ratio that the format allows, this inflates to 32 MB.
@@ -196,7 +196,7 @@ _DECOMPRESSORS: dict[Kind, Callable[[], Any]] = {
     "zlib": lambda: _Deflate(15),
     "bzip2": bz2.BZ2Decompressor,
     "xz": lambda: lzma.LZMADecompressor(lzma.FORMAT_XZ, _MAX_WINDOW_BYTES),
-    "zstd": _Zstd,
+    "zstd": _ZstdFrames,
 }
 _DAMAGE: Any = (zlib_ng.error, OSError, lzma.LZMAError, zstandard.ZstdError)
 

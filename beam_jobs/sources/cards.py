@@ -55,7 +55,7 @@ _Filter = (
 _Name = Annotated[str, pydantic.Field(coerce_numbers_to_str=True)]
 
 
-class _Options(pydantic.BaseModel, extra="forbid"):
+class _CardOptions(pydantic.BaseModel, extra="forbid"):
     """The entries of a configuration that some recipe honours, as `datasets` names them."""
 
     sep: Annotated[str, pydantic.Field(pattern=r"^[\x01-\x09 !#-~]$")] | None = None
@@ -110,7 +110,7 @@ class Card:
             if name not in _HARMLESS and value not in _USUAL.get(name, ()) and (value is not None or name == "header")
         }
         try:
-            checked = _Options.model_validate(options).model_dump(mode="json", exclude_unset=True)
+            checked = _CardOptions.model_validate(options).model_dump(mode="json", exclude_unset=True)
             if "encoding" in checked and codecs.lookup(checked["encoding"]).name in ("utf-8", "utf-8-sig", "ascii"):
                 del checked["encoding"]
         except pydantic.ValidationError as error:
@@ -163,7 +163,7 @@ def read(folder: str) -> Card | None:
 def require_honoured(options: Mapping[str, Any], honoured: Collection[str]) -> None:
     """Stops at one of a card's `options` that would change the rows, and is not among those `honoured`."""
     for name, value in options.items():
-        if name not in honoured and value != _Options.model_fields[name].default and value is not False:
+        if name not in honoured and value != _CardOptions.model_fields[name].default and value is not False:
             raise _not_honoured(name)
 
 

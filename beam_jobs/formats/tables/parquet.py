@@ -49,13 +49,13 @@ class Parquet(TypedReader):
                     block = block_bytes(len(leaves))
                     parts = _joined(_growing(table, index, sorted(wanted), most, block), block)
                     first = min(most, _FIRST_ROWS)
-                    twins = exact and exact.iter_batches(first, [index], sorted(old_times), use_threads=False)
+                    exact_parts = exact and exact.iter_batches(first, [index], sorted(old_times), use_threads=False)
                     for part in parts:
                         cells = self.pick(part, places, done)
-                        if exact and twins:
+                        if exact and exact_parts:
                             exact.reader.set_batch_size(len(part))
-                            twin = self.pick(next(twins), times, done)
-                            cells |= {name: _nanoseconds(cells[name], twin[name]) for name in times}
+                            exact_cells = self.pick(next(exact_parts), times, done)
+                            cells |= {name: _nanoseconds(cells[name], exact_cells[name]) for name in times}
                         if done + len(part) > start.index:
                             for column in cells.values():
                                 column.validate(full=True)

@@ -26,7 +26,7 @@ _HONOURED = "drop_labels", "drop_metadata"
 _ANNOTATIONS = re.compile(r"\.(txt|cls|[ct]sv|jsonl?|xml|mat)$", re.IGNORECASE)
 
 
-class _Contents(NamedTuple):
+class _FolderContents(NamedTuple):
     files: list[Listed]  # Those that are read.
     images: list[tuple[Member, Listed]]  # Each with the file that it is, or is in.
     notes: list[Member]
@@ -48,7 +48,7 @@ class ImageFolder(ImageSource, OwnFiles):
         for input, listing in zip(inputs, listings, strict=True):
             contents = _contents(listing.files, listing.others)
             placed = self._place(input, listing, contents, is_one_of_several=len(inputs) > 1)
-            images += placed.found
+            images += placed.images
             files.append([listed.file for listed in contents.files] if contents.images else [])
             folders.update(_beside_classes(input, contents.folders, placed.class_parents))
             warnings += listing.warnings + self._account_for(listing, contents, placed)
@@ -86,7 +86,7 @@ class ImageFolder(ImageSource, OwnFiles):
         used = list(dict.fromkeys(file for some in files for file in some))
         return Plan(cut(items), used, classes or None, warnings=warnings, counts=counts)
 
-    def _place(self, input: str, listing: Listing, contents: _Contents, *, is_one_of_several: bool) -> Classified:
+    def _place(self, input: str, listing: Listing, contents: _FolderContents, *, is_one_of_several: bool) -> Classified:
         """The split and the class of each image of one input."""
         options = next((listed.options for listed in listing.files if listed.options), {})
         cards.require_honoured(options, _HONOURED)
@@ -100,20 +100,20 @@ class ImageFolder(ImageSource, OwnFiles):
             conventions = Conventions(self.split_folders, own_names=self.own_names(has_card=listing.has_card))
             placed = image_sets.classify([member for member, _ in contents.images], split or "train", conventions)
             if self.split_folders is None and not self.classes:
-                image_sets.refuse_split_names(placed.found)
+                image_sets.refuse_split_names(placed.images)
             if self.split_folders is None and not self.split:
-                image_sets.refuse_splits_in_classes(placed.found, conventions.own_names)
+                image_sets.refuse_splits_in_classes(placed.images, conventions.own_names)
             if not (self.classes or options.get("drop_labels") or self.split_folders is False):
                 image_sets.refuse_nested(placed.doubtful)
         if self.split:
-            placed.found[:] = (image._replace(split=self.split) for image in placed.found)
+            placed.images[:] = (image._replace(split=self.split) for image in placed.images)
         if options.get("drop_labels"):
-            placed.found[:] = (image._replace(class_name=None) for image in placed.found)
+            placed.images[:] = (image._replace(class_name=None) for image in placed.images)
         return placed
 
-    def _account_for(self, listing: Listing, contents: _Contents, placed: Classified) -> list[str]:
+    def _account_for(self, listing: Listing, contents: _FolderContents, placed: Classified) -> list[str]:
         """Warnings about the files that are not stored, or an error if they are part of the data."""
-        classes = {image.class_name for image in placed.found} - {None}
+        classes = {image.class_name for image in placed.images} - {None}
         advice = "Give their folder a split in `split_names`."
         if not self.split_folders:
             advice += " If folders such as `train` are classes, --set split_folders=false."
@@ -123,7 +123,7 @@ class ImageFolder(ImageSource, OwnFiles):
         warnings = outside + self.leave_out(others, "without an image's extension") if contents.images else []
         return warnings + self._account_for_notes(listing, contents) if contents.images else warnings
 
-    def _account_for_notes(self, listing: Listing, contents: _Contents) -> list[str]:
+    def _account_for_notes(self, listing: Listing, contents: _FolderContents) -> list[str]:
         """Captions, tables and lists beside the images may hold their labels, or say which are for testing."""
         captions = _captions(contents)
         metadata = [note for note in contents.notes if is_metadata(note.name)]
@@ -167,7 +167,7 @@ def _is_data(path: str) -> bool:
     return image_sets.is_image(path) or archives.is_tar(path) or archives.is_zip(path)
 
 
-def _contents(files: Sequence[Listed], others: Sequence[Listed]) -> _Contents:
+def _contents(files: Sequence[Listed], others: Sequence[Listed]) -> _FolderContents:
     """Archives are read if there are no loose images, or if the dataset lists them."""
     loose, archived = list[Listed](), list[Listed]()
     for listed in files:
@@ -181,7 +181,7 @@ def _contents(files: Sequence[Listed], others: Sequence[Listed]) -> _Contents:
             else:
                 rest.append(member)
     rest += (listed.member for listed in (*others, *(one for one in archived if loose and not one.split)))
-    return _Contents(
+    return _FolderContents(
         [*loose, *packed],
         images,
         [member for member in rest if image_sets.is_note(storage.name(member.name))],
@@ -237,7 +237,7 @@ def _may_annotate(path: str) -> bool:
     return not is_described and _ANNOTATIONS.search(path) is not None
 
 
-def _captions(contents: _Contents) -> list[Member]:
+def _captions(contents: _FolderContents) -> list[Member]:
     """The notes that are named like an image."""
     stems = {image.name.rpartition(".")[0] for image, _ in contents.images} if contents.notes else set()
     return [

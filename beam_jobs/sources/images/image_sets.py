@@ -32,7 +32,7 @@ class ImageOrTar(NamedTuple):
 
 
 class Classified(NamedTuple):
-    found: list[ImageOrTar]
+    images: list[ImageOrTar]
     outside: list[Member]  # Those in no split's folder, where others are in one.
     doubtful: list[str]  # Classes that hold only other folders, which may be the real classes.
     class_parents: set[Path]  # The folders that hold class folders.
@@ -96,7 +96,7 @@ def classify(members: list[Member], default_split: str, conventions: Conventions
     for split in sorted(below, key=lambda name: name != "train"):
         classes, skipped, doubtful = _classes(below[split], trained)
         trained = trained if split != "train" else set(filter(None, classes.values()))
-        result.found.extend(ImageOrTar(member, split, classes[path]) for path in classes for member in by_folder[path])
+        result.images.extend(ImageOrTar(member, split, classes[path]) for path in classes for member in by_folder[path])
         result.class_parents.update(
             path[: len(path) - len(rest) + skipped] for path, rest in below[split].items() if classes[path]
         )
@@ -104,7 +104,7 @@ def classify(members: list[Member], default_split: str, conventions: Conventions
     above = {path: path[:depth] for path, (_, depth) in placed.items()}
     if not result.class_parents and len(set(above.values())) > 1:  # CLASS/SPLIT/FILE.
         classes = _classes(above, set())[0]
-        result.found[:] = (
+        result.images[:] = (
             ImageOrTar(member, placed[path][0], classes[path]) for path in placed for member in by_folder[path]
         )
     return result
