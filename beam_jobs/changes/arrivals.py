@@ -239,7 +239,8 @@ class Arrivals:
         for name in ours | theirs:
             if ours.get(name) != theirs.get(name):
                 if name in theirs:
-                    advice = "Mend the input, or set `preprocess` or `columns` for it"
+                    keys = [f"`{key}`" for key in (name, "columns") if key in change.recipe]
+                    advice = f"Mend the input, or set {' or '.join(['`preprocess`', *keys])} for it"
                 else:
                     advice = "Give the new rows their values with --table FILE"
                 raise InputError(

@@ -17,7 +17,7 @@ from beam_jobs.labels import prediction_tables
 from beam_jobs.launch import fingerprints
 from beam_jobs.recipe import splits
 from beam_jobs.recipe.keys import HELD_OUT, Recipe
-from beam_jobs.recipe.watched_files import WatchedFiles, data_files
+from beam_jobs.recipe.watched_files import WatchedFiles
 from beam_jobs.source import Plan, Source, Unit
 from beam_jobs.sources import advice, registry
 from beam_jobs.steps import checks, input_watch, predict
@@ -156,8 +156,7 @@ def write_plan(planned: Planned) -> list[InputTask]:
             file.write(line)
             tasks += share.tasks(len(tasks), offset, len(line))
             offset += len(line)
-    depends = data_files(planned.job.recipe.depends)
-    input_watch.record(planned.job.inputs_file, itertools.chain(planned.files, depends))
+    input_watch.record(planned.job.inputs_file, planned.files)
     planned.shares.clear()
     planned.files.clear()
     return tasks

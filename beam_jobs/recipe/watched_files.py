@@ -6,6 +6,8 @@ therefore checks them before it keeps any work.
 
 import contextlib
 import dataclasses
+import json
+import re
 from collections.abc import Iterable
 
 import xxhash
@@ -14,9 +16,8 @@ from beam_jobs.recipe import plugin_code
 from beam_jobs.recipe.settings import HUB, is_function
 from prebatch import storage
 from prebatch.errors import InputError
-from prebatch.storage import FileInfo
 
-MOST_DATA_FILES = 64  # The list travels with every step, and on a store each check of a file is a request.
+_IGNORED = re.compile(r"/(\.|__pycache__/)")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,48 +25,44 @@ class WatchedFiles:
     """The files as the launcher saw them. One that a worker lacks is not what that worker loads, and passes."""
 
     code: tuple[tuple[str, str], ...] = ()  # Each path with its checksum: a copy on another machine has another time.
-    data: tuple[FileInfo, ...] = ()
+    data: tuple[tuple[str, str | None], ...] = ()  # Each file or folder with its `_state`.
 
     @classmethod
     def of(cls, plugins: Iterable[str], model: str | None, depends: Iterable[str]) -> "WatchedFiles":
-        """`model` is a teacher or a function for `derive`. Of many data files, those written last are watched."""
+        """`model` is a teacher, or a function for `derive`."""
         functions = list(plugins)
-        data = data_files(depends)
+        urls = list(depends)
         if model and is_function(model):
             functions.append(model)
         elif model and not model.startswith(HUB):  # A commit on the Hub never changes.
-            data += data_files([model])
+            urls.append(model)
         code: dict[str, str] = {}
         for function in functions:
             code |= plugin_code.of(function).files
-        data.sort(key=lambda file: -file.mtime_ns)
-        return cls(tuple(sorted(code.items())), tuple(data[:MOST_DATA_FILES]))
+        return cls(tuple(sorted(code.items())), tuple((url, _state(url)) for url in urls))
 
     def check(self) -> None:
         for path, checksum in self.code:
             with contextlib.suppress(FileNotFoundError):
                 if xxhash.xxh3_64_hexdigest(storage.read(path)) != checksum:
                     raise _changed(path)
-        for then in self.data:
-            now = storage.stat(then.url)
-            if now and (now.size != then.size or (then.mtime_ns and storage.was_rewritten(then, now))):
-                raise _changed(then.url)
+        for url, state in self.data:
+            if _state(url) not in (state, None):
+                raise _changed(url)
 
 
-def data_files(urls: Iterable[str]) -> list[FileInfo]:
-    """The files at or below the URLs."""
-    files = []
-    for url in urls:
-        info = storage.stat(url)
-        if info and not info.is_folder:
-            files.append(info)
-        else:
-            files += storage.walk(url)
-    return files
+def _state(url: str) -> str | None:
+    """Sums up the names, sizes and times of the files at or below `url`, but for hidden ones and Python's caches."""
+    info = storage.stat(url)
+    if info and not info.is_folder:
+        files = [info]
+    else:
+        files = [file for file in storage.walk(url) if not _IGNORED.search(file.url.removeprefix(url))]
+    return xxhash.xxh3_64_hexdigest(json.dumps(sorted(files)).encode()) if files else None
 
 
 def _changed(url: str) -> InputError:
     return InputError(
-        f"{url} has changed since the command started, so some rows would come from the old file and some from the "
-        "new. Nothing was published. Run the command again, and leave the file as it is until that ends."
+        f"{url} has changed since the command started, so some rows would come from its old content and some from "
+        "the new. Nothing was published. Run the command again, and leave it as it is until that ends."
     )

@@ -28,6 +28,8 @@ _NOT_READ = {
     "audio or video": r"\.(wav|flac|mp[34]|avi|mkv|mov|webm)",
     "7-Zip or RAR": r"\.(7z|rar)",
 }
+# Where a recipe has its own files beside the photos, `image_folder` would lose what those say.
+_BESIDE_PHOTOS = {"table": r"\.([ct]sv|jsonl?|parquet)", "coco": r"\.json", "imagenet": r"/n\d{8}\D.*"}
 _FIRST_MEMBERS = 64
 
 Kind = tuple[str, str]  # What the input holds, and the recipe for that.
@@ -40,6 +42,8 @@ def other_recipe(input: str, source: str) -> str | None:
         names = [compression.without_suffix(url).lower() for url in urls]
         kind = _kind(urls, names)
     except (PrebatchError, OSError):
+        return None
+    if kind and kind[1] == "image_folder" and source in _BESIDE_PHOTOS and _count(_BESIDE_PHOTOS[source], names):
         return None
     if kind:
         is_read = kind[1] == source or (source == "documents" and kind[1] in ("table", "text_lines"))

@@ -5,7 +5,8 @@ import re
 from beam_jobs.formats.tables import fold
 from beam_jobs.sources.split_names import DEFAULT, WORDS
 
-TRUE, FALSE = ("true", "1", "1.0", "yes"), ("false", "0", "0.0", "no")
+TRUE = "true", "t", "1", "1.0", "yes", "y"
+FALSE = "false", "f", "0", "0.0", "no", "n"
 
 _NAME = re.compile(rf"(?:.*\.)?is[-_ ]?({'|'.join(WORDS)})(?:[-_ ]?(?:set|split|image|img))?")
 
@@ -26,6 +27,11 @@ def meanings(name: str) -> dict[str, str]:
 def held_out(name: str) -> list[str]:
     """The values of the flag `name` that keep a row out of training."""
     return [value for value, split in meanings(name).items() if split != DEFAULT]
+
+
+def names_evaluation(name: str) -> bool:
+    """Whether it is a flag such as `is_test`, and not one such as `is_train`."""
+    return TRUE[0] in held_out(name)
 
 
 def may_mean_sound(name: str) -> bool:

@@ -1,3 +1,4 @@
+import contextlib
 import importlib.util
 import os
 import shutil
@@ -13,7 +14,7 @@ from PIL import Image
 
 import prebatch
 from beam_jobs.changes import labelling
-from beam_jobs.labels.teacher import views
+from beam_jobs.labels.teacher import range_trial, views
 from beam_jobs.recipe.settings import PseudoLabels
 from prebatch.errors import InputError, PrebatchError, UsageError
 from prebatch.storage import folders
@@ -94,7 +95,7 @@ def test_a_range_that_the_photos_do_not_bear_out_stops_a_build_and_a_change(tmp_
     advice = r"Of 20 photos.* gets 5 right from -1 to 1, but 20 with --set 'pseudo_labels.value_range=\[0,255\]'\."
     with pytest.raises(PrebatchError, match=advice):
         label(tmp_path / "in", tmp_path / "out", teacher)
-    with pytest.raises(PrebatchError, match="no true labels show which range is right"):
+    with pytest.raises(PrebatchError, match="too few true labels"):
         label(tmp_path / "in/train/dog", tmp_path / "flat", teacher)
     build("image_folder", tmp_path / "in", tmp_path / "out", preprocess=SMALL)
     with pytest.raises(PrebatchError, match=advice):
@@ -102,6 +103,22 @@ def test_a_range_that_the_photos_do_not_bear_out_stops_a_build_and_a_change(tmp_
     labelling.label(tmp_path / "out", {"pseudo_labels.teacher": teacher, "pseudo_labels.value_range": [0, 255]})
     rows = changed.rows(tmp_path / "out")
     assert [CLASSES[row["label"]] in key and row["is_pseudo"] for key, row in rows.items()] == [True] * 20
+
+
+@pytest.mark.parametrize(
+    ("true", "by_default", "by_another", "has_passed", "message"),
+    [
+        ([0, 1] * 6, [0, 0] * 6, [0, 1] * 6, False, "gets 6 right"),
+        ([0] * 100 + [1] * 3, [0] * 103, [0] * 100 + [1] * 3, True, "gets 100 right"),
+        ([0, 1, -1], [0, 1, 0], [0, 1, 1], False, "too few"),
+        ([0, 1, -1], [0, 1, 0], [0, 1, 1], True, None),
+        ([-1] * 3, [0, 1, 0], [0, 1, 0], False, None),
+        ([0] * 100, [0] * 80 + [1] * 20, [1] * 5 + [0] * 82 + [1] * 13, False, None),
+    ],
+)
+def test_what_bears_out_the_default_range(true, by_default, by_another, has_passed, message):
+    with pytest.raises(UsageError, match=message) if message else contextlib.nullcontext():
+        range_trial.judge(np.array(true), np.array(by_default), [np.array(by_another)], has_passed)
 
 
 def test_only_rows_that_need_a_label_reach_the_teacher(photos, teacher, tmp_path):

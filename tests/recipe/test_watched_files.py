@@ -80,7 +80,8 @@ def test_a_model_s_files_are_watched_and_a_copy_of_code_passes(folder):
     photos.write(folder, {"model/variables/data": "old"})
     watched = WatchedFiles.of([f"{folder}/mine.py:tag"], str(folder / "model"), ())
     os.utime(folder / "mine.py", (0, 0))
+    photos.write(folder, {"model/__pycache__/layers.pyc": "", "model/.lock": ""})
     watched.check()
-    os.utime(folder / "model/variables/data", (0, 0))
-    with pytest.raises(prebatch.PrebatchError, match="variables/data has changed"):
+    photos.write(folder, {"model/variables/more": "new"})
+    with pytest.raises(prebatch.PrebatchError, match="model has changed"):
         watched.check()

@@ -27,6 +27,12 @@ def test_names_the_recipe_unless_it_is_the_one_that_failed(tmp_path, files, reci
     assert other_recipe(str(tmp_path), recipe) is None
 
 
+@pytest.mark.parametrize(("recipe", "own"), [("table", "a.csv"), ("coco", "a.json"), ("imagenet", "n01440764/3.jpg")])
+def test_no_recipe_is_named_that_would_lose_the_labels(tmp_path, recipe, own):
+    assert "`image_folder`" in other_recipe(str(write(tmp_path, {"a/1.jpg": b"", "a/2.jpg": b""})), recipe)
+    assert other_recipe(str(write(tmp_path, {own: b""})), recipe) is None
+
+
 def test_records_are_told_from_their_bytes(tmp_path):
     writers.write_tfrecord(str(tmp_path / "part-0"), [b""], "gzip")
     assert "`tfrecord`" in other_recipe(str(tmp_path), "table")

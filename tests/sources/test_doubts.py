@@ -5,6 +5,7 @@ import json
 import pandas as pd
 import pytest
 
+from beam_jobs.formats.tables import reader
 from prebatch.errors import PrebatchError
 from tests import tokenizing
 from tests.builds import build
@@ -34,12 +35,52 @@ def test_answers_labelled_false(tmp_path, form, bad):
 
 @pytest.mark.parametrize(
     ("field", "values", "split"),
-    [("is_valid", [False, True], "validation"), ("is_test", [0, 1], "test"), ("isTrain", [True, False], "test")],
+    [
+        ("is_valid", [False, True], "validation"),
+        ("is_test", [0, 1], "test"),
+        ("is_test", ["f", "t"], "test"),
+        ("is_test", ["", "Y"], "test"),
+        ("isTrain", [True, False], "test"),
+    ],
 )
 def test_a_flag_in_a_table(tmp_path, field, values, split):
     saved(tmp_path, {"a.jsonl": lines(*({"key": key, field: one} for key, one in zip("ab", values, strict=True)))})
     assert keys_by_split(read("table", tmp_path, **advice("table", tmp_path))) == {"train": ["a"], split: ["b"]}
     assert keys_by_split(read("table", tmp_path, split_column=None)) == {"train": ["a", "b"]}
+
+
+@pytest.mark.parametrize("keys", [{}, {"columns": ["x"]}, {"columns": {"is_test": {"type": "bool", "fill": False}}}])
+def test_a_flag_that_only_late_rows_have(tmp_path, monkeypatch, keys):
+    monkeypatch.setattr(reader, "BLOCK_BYTES", 10)
+    rows = [*({"key": key, "x": 1} for key in "abc"), {"key": "d", "x": 1, "is_test": True}, {"key": "e", "x": 1}]
+    saved(tmp_path, {"a.jsonl": lines(*rows)})
+    while "split_column" not in keys:
+        keys = keys | advice("table", tmp_path, **keys)
+    assert keys_by_split(read("table", tmp_path, **keys)) == {"train": [*"abce"], "test": ["d"]}
+
+
+def test_a_row_that_is_not_train_goes_to_no_other_split_than_its_flag_names(tmp_path):
+    saved(tmp_path, {"a.csv": "key,is_train,is_valid,is_test\na,1,0,0\nb,0,0,1\nc,0,1,0\n"})
+    with pytest.raises(PrebatchError, match="row 4 would be test, but has 1 in column 'is_valid'"):
+        read("table", tmp_path, split_column="is_train")
+
+
+def test_a_second_flag_in_a_samples_json(tmp_path):
+    files = {}
+    for key, (is_valid, is_test) in zip("abc", [(0, 0), (1, 0), (0, 1)], strict=True):
+        files |= {f"{key}.txt": b"x", f"{key}.json": json.dumps({"is_valid": is_valid, "is_test": is_test}).encode()}
+    saved(tmp_path, {"0.tar": tar(files)})
+    keys = advice("webdataset", tmp_path)
+    keys |= advice("webdataset", tmp_path, **keys)
+    assert keys_by_split(read("webdataset", tmp_path, **keys)) == {"train": ["a", "c"], "validation": ["b"]}
+
+
+def test_paths_that_leave_out_their_folder(tmp_path):
+    saved(tmp_path, {"train.csv": "image\na.png\n", "train/a.png": png()})
+    with pytest.raises(PrebatchError, match=r"there is train/a\.png.*move the table"):
+        read("table", tmp_path)
+    (tmp_path / "train.csv").rename(tmp_path / "train/train.csv")
+    assert len(read("table", tmp_path).column("key")) == 1
 
 
 def test_flags_that_hold_nothing_out_and_two_that_do(tmp_path):
@@ -82,6 +123,7 @@ def test_a_file_with_no_extension(tmp_path, count, is_packed):
         ("table", {}, {"metadata.csv": "file_name\n1.png\n", "a.zip": zipped({"1.png": png(), "2.png": png()})}),
         ("table", {}, {"a.zip": zipped({"metadata.csv": "file_name\n1.png\n", "1.png": png(), "2.png": png()})}),
         ("imagenet", {}, {"train/n01440764/1.png": png(), "train/more/2.png": png()}),
+        ("imagenet", {}, {"train/n01440764/1.png": png(), "test/n01440764/2.png": png()}),
         ("imagenet", {}, {"train/n01440764/1.png": png(), "train/n01440764/2": png()}),
     ],
 )
@@ -133,6 +175,7 @@ def test_a_flag_beside_a_column_of_splits(tmp_path):
 def test_points_that_may_set_off_thousands(tmp_path):
     saved(tmp_path, {"a.csv": "n\n1.200\n35\n"})
     assert read("table", tmp_path, **advice("table", tmp_path)).column("n") == [1.2, 35]
+    assert advice("table", tmp_path, columns={"n": {"type": "int64"}}) == advice("table", tmp_path)
     for name, text in {"b.csv": "n\n1.200\n3500\n", "c.jsonl": '{"n": 1.200}\n{"n": 35}\n'}.items():
         assert read("table", saved(tmp_path, {name: text}) / name).column("n")[0] == 1.2
 

@@ -178,8 +178,8 @@ def predict(
     tasks = [one for one in all_ranges if one.size]
     _forget_other_weights(change, rules, phase, feed, tasks)
     steps: list[Step] = [phase, len]
-    if not (is_function(model.location) or _has_predicted(change, rules)):
-        steps.insert(0, RangeTrial(phase, _StoredSample.of(change, rules, unseen)))
+    if not is_function(model.location):
+        steps.insert(0, RangeTrial(phase, _StoredSample.of(change, rules, unseen), _has_predicted(change, rules)))
     change.executor.run(steps, tasks)
     if reads := predicting.description(phase.url(tasks[-1])).get("reads"):
         rules.reads[rules.teacher] = sorted({*reads, *rules.reads.get(rules.teacher, ())})

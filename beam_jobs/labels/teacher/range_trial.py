@@ -27,6 +27,8 @@ _OTHER_RANGES: list[dict[str, Any]] = [
     {"value_range": [0, 255], "mean": [123.68, 116.779, 103.939], "bgr": True},
 ]
 _DEVIATIONS = 2.5  # By which another range must win a sign test.
+_LEAST_LABELS = 8  # Fewer show nothing.
+_WORKING_SHARE = 2 / 3  # Of the labels. A range that gets these right needs no such lead, if it never loses.
 
 
 class Sample(NamedTuple):
@@ -50,6 +52,7 @@ class RangeTrial:
 
     predict: Predict
     sampler: Sampler
+    has_passed: bool = False  # Whether the teacher has labelled rows of this dataset before.
     title = "Loading"
     runs_model = True
 
@@ -67,7 +70,7 @@ class RangeTrial:
         looked, labels = self.sampler.sample(task.planned, model)
         if looked:
             by_default, *by_others = (model.teacher.labels_under(keys, looked) for keys in ({}, *_OTHER_RANGES))
-            judge(labels, by_default, by_others)
+            judge(labels, by_default, by_others, self.has_passed)
 
     def finish(self, planned: list[Any], results: Iterable[None]) -> list[Any]:
         for _ in results:  # An executor may run the task only as its result is asked for.
@@ -75,28 +78,29 @@ class RangeTrial:
         return planned
 
 
-def judge(true: np.ndarray, by_default: np.ndarray, by_others: list[np.ndarray]) -> None:
+def judge(true: np.ndarray, by_default: np.ndarray, by_others: list[np.ndarray], has_passed: bool) -> None:
     """Each has a label for every photo of the sample; `by_others` under each of the other ranges."""
     start = "The teacher does not say what pixel values it expects"
     is_known = true != NO_LABEL
-    if not is_known.any():
-        if any((other != by_default).any() for other in by_others):
-            raise UsageError(
-                f"{start}, its labels depend on that, and no true labels show which range is right. Set "
-                "pseudo_labels.value_range to the one that it was trained on, such as [-1, 1], [0, 1] or [0, 255], "
-                "with any mean and std."
-            )
-        return
     default_is_right = (by_default == true)[is_known]
     are_right = [(other == true)[is_known] for other in by_others]
     best = int(np.argmax([is_right.sum() for is_right in are_right]))
     wins = int((are_right[best] & ~default_is_right).sum())
     losses = int((default_is_right & ~are_right[best]).sum())
-    if wins - losses > _DEVIATIONS * math.sqrt(wins + losses):
+    has_clear_lead = wins - losses > _DEVIATIONS * math.sqrt(wins + losses)
+    is_never_worse = wins and not losses and are_right[best].mean() >= _WORKING_SHARE
+    if has_clear_lead or is_never_worse:
         raise UsageError(
             f"{start}. Of {is_known.sum()} photos with a true label, it gets {default_is_right.sum()} right from "
             f"-1 to 1, but {are_right[best].sum()} with {_as_flags(_OTHER_RANGES[best])}. Set "
             "pseudo_labels.value_range to the range that it was trained on, with any mean and std."
+        )
+    # Predictions may have replaced the true labels by which it passed.
+    if is_known.sum() < _LEAST_LABELS and not has_passed and any((other != by_default).any() for other in by_others):
+        raise UsageError(
+            f"{start}, its labels depend on that, and there are too few true labels to show which range is right. "
+            "Set pseudo_labels.value_range to the one that it was trained on, such as [-1, 1], [0, 1] or [0, 255], "
+            "with any mean and std."
         )
 
 

@@ -25,6 +25,7 @@ class ListedImage(NamedTuple):
     id: int | str
     file_name: str
     size: tuple[int, int] | None  # Height and width.
+    split: str  # Some files name one for each image.
 
 
 class Category(NamedTuple):
@@ -60,7 +61,9 @@ class Annotations:
                 entry["file_name"] if "file_name" in entry or "coco_url" not in entry else _path_of(entry["coco_url"])
             )
             size = int(entry.get("height") or 0), int(entry.get("width") or 0)
-            image = ListedImage(_id(entry), name.replace("\\", "/"), size if all(size) else None)
+            image = ListedImage(
+                _id(entry), name.replace("\\", "/"), size if all(size) else None, str(entry.get("split") or "")
+            )
             if self.images.setdefault(str(image.id), image) != image:
                 raise InputError(f"{self.label} gives the id {image.id!r} to two images. Give each its own.")
         elif key == "categories":

@@ -49,6 +49,7 @@ class Coco(DecodesPhotos, LeavesOut, KnowsSplits):
     keypoints: int | None = pydantic.Field(default=None, ge=0, le=10_000)
     classes: SideFile | None = None
     repeated_ids: Literal["error", "keep"] = "error"
+    shared_photos: Literal["error", "keep"] = "error"
     split: str | None = None
     split_names: dict[Name, str] = pydantic.Field(default_factory=dict)
 
@@ -70,6 +71,7 @@ class Coco(DecodesPhotos, LeavesOut, KnowsSplits):
             finder = files.PhotoFinder(contents.photos)
             for member, file in own.items():
                 entries += _entries(file, member, splits[member], finder) if self.wants(splits[member]) else []
+        self._refuse_leaks(read, splits, entries)
         named = {entry.photo for entry in entries}
         warnings = self._account_for(listed, named, [read[one] for one in read if not self.wants(splits[one])])
 
@@ -122,6 +124,24 @@ class Coco(DecodesPhotos, LeavesOut, KnowsSplits):
             return [self.split] * len(paths)
         return split_names.of_paths(paths, {fold(name): split for name, split in self.split_names.items()})
 
+    def _refuse_leaks(self, read: dict[Member, Annotations], splits: dict[Member, str], entries: list[_Entry]) -> None:
+        """Stops at a photo in `train` that is meant for evaluation."""
+        for member, file in read.items():
+            if splits[member] == split_names.DEFAULT and not self.split:
+                for image in file.images.values():
+                    if image.split and split_names.named_splits(image.split) not in ([], [split_names.DEFAULT]):
+                        raise InputError(
+                            f"{file.label} would be train, but gives {image.file_name} the split {image.split!r:.60}. "
+                            "Save a file for each split. To train on all its photos, build it with --set split=train."
+                        )
+        trained = {entry.photo for entry in entries if entry.split == split_names.DEFAULT and entry.photo.url}
+        for entry in entries:
+            if entry.split != split_names.DEFAULT and entry.photo in trained and self.shared_photos == "error":
+                raise InputError(
+                    f"The photo {entry.photo.name} is both in train and in {entry.split}. Take it out of one file, or "
+                    "choose other files with `annotations`. To keep it in both, --set shared_photos=keep."
+                )
+
     def _account_for(
         self, listed: Sequence[files.CocoContents], named: set[Member], unbuilt: Sequence[Annotations]
     ) -> list[str]:
@@ -134,8 +154,11 @@ class Coco(DecodesPhotos, LeavesOut, KnowsSplits):
                 if (photo.url, photo.offset) not in used and posixpath.basename(photo.name) not in elsewhere:
                     (expected if contents.is_chosen or files.is_unannotated(photo) else strays).append(photo)
         unchosen = [member for contents in listed for member in contents.unchosen]
+        advice = "To store them, list them in its `images`."
+        if strays and unchosen:
+            advice = f"Not read: {unchosen[0].name}. To read every JSON file, --set 'annotations=*'."
         return [
-            *self.leave_out(strays, "that no annotation file names", "To store them, list them in its `images`."),
+            *self.leave_out(strays, "that no annotation file which is read names", advice),
             *unread.mention(expected, "that the chosen annotations do not name"),
             *unread.mention(unchosen, "for other tasks", "`annotations` chooses among them."),
         ]

@@ -115,7 +115,10 @@ class ColumnSource(OwnFiles):
                 if is_set:
                     raise UsageError(f"Set {role}_column or {other}, not both.")
             elif column and (is_set or survey.has(column)):
-                survey.having(roles.setdefault(role, column))
+                roles[role] = column
+                is_json_flag = role == "split" and split_flags.meanings(column) and survey.tables[0].is_json
+                if not is_json_flag:  # Only the rows that it holds out may have that.
+                    survey.having(column)
         if "split" in roles and not self.role("split")[1] and all(part.split or part.patterns for part in survey.parts):
             del roles["split"]  # Declared splits win, and the column is one like any other.
         flag_values = split_flags.meanings(roles.get("split", ""))
@@ -171,6 +174,9 @@ class ColumnSource(OwnFiles):
             own: What single parts are told besides, by their place.
         """
         own, units = own or {}, list[Unit]()
+        flag = where["roles"].get(_FLAG)
+        if flag and split_flags.names_evaluation(flag) and table_splits.starts_true(survey, flag):
+            where = where | {"is_flag_sparse": True}
         stems: dict[tuple[str, str | None], parts.InputTable] = {}
         splits = self._splits(survey, where, [place for place in own if own[place].get("by_path")])
         for place, table in survey.sampled.items():
@@ -201,7 +207,10 @@ class ColumnSource(OwnFiles):
         label, (column, is_set) = (where.get("label") or {}).get("column", ""), self.role("split")
         used, is_flag = [label, *where["roles"].values()], _FLAG in where["roles"]
         is_open = self.split_column == AUTO and not self.split and len(self.built_names(survey.listings)) < 2
-        flag_columns = table_splits.flag_columns(survey, used) if is_open or (is_flag and not self.split_names) else []
+        flag_columns = []
+        if is_open or (is_flag and not self.split_names):
+            stored = (kept["column"] for kept in where["columns"].values())
+            flag_columns = table_splits.flag_columns(survey, stored, used)
         if "split" in where["roles"]:
             evident = table_splits.evident([part.stem for part in filled_parts.values()], self.own_names(), label)
             by_name = dict(zip(filled_parts, evident, strict=True))
@@ -250,6 +259,7 @@ class ColumnSource(OwnFiles):
     def likely(self) -> list[str]:
         """The names that the header may have."""
         named = [self.role(role)[0] for role in self.ROLES]
+        named = [name for name in named if not split_flags.meanings(name or "")]  # In JSON, a flag may come late.
         return [*filter(None, named), *(choice.column or name for name, choice in (self.columns or {}).items())]
 
     def has_positional_keys(self, unit: Unit) -> bool:
@@ -295,6 +305,8 @@ class ColumnSource(OwnFiles):
                 raise late_field(f"{table.file}, row {batch.rows[flags(batch.columns[name].is_valid())][0]}", name)
             if agrees:
                 table_splits.refuse_other_splits(batch, agrees[0], agrees[1], self.split_names)
+            if self.split_column == AUTO and not self.split and unit.where["split"] in (None, DEFAULT):
+                table_splits.refuse_late_flags(batch)
             card_options.apply_filters(batch, options)
             extra = dict.fromkeys(table.columns, 1) if batch.first == share.first else {}
             if ignored is not None:
@@ -318,7 +330,8 @@ class ColumnSource(OwnFiles):
         splits = pa.repeat(where["split"], len(batch)) if where["split"] else self.row_splits(batch, where)
         if where["split"] in (None, DEFAULT):
             if _FLAG in roles:
-                splits = table_splits.divided(batch, splits, roles[_FLAG], self._fallback())
+                is_sparse = where.get("is_flag_sparse", False)
+                splits = table_splits.divided(batch, splits, roles[_FLAG], self._fallback(), is_sparse=is_sparse)
             for column in filter(batch.columns.__contains__, where["flags"]):
                 table_splits.refuse_flagged(batch, splits, column, roles.get("split") or roles.get(_FLAG))
         return columns, splits
@@ -364,7 +377,10 @@ class ColumnSource(OwnFiles):
 
 def _expecting(table: Table, where: Where) -> Table:
     columns = where["columns"].values()
-    return table.expecting([one["column"] for one in columns], [one["column"] for one in columns if "fill" in one])
+    names = [one["column"] for one in columns]
+    if where.get("is_flag_sparse"):
+        names.append(where["roles"][_FLAG])
+    return table.expecting(names, [one["column"] for one in columns if "fill" in one])
 
 
 def _with_objects(column: str) -> Iterator[str]:

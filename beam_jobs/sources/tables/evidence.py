@@ -157,7 +157,8 @@ class Evidence:
             dtype, shape = "json", ()
         if isinstance(choice.fill, str) and dtype not in TEXTS:
             raise InputError(f"Column {self.column!r} is {dtype}, so `fill` cannot be {choice.fill!r}.")
-        if not choice.type and dtype == "float64" and self._may_group_thousands():
+        could_lose_thousands = "int" in choice.type if choice.type else dtype == "float64"
+        if could_lose_thousands and self._may_group_thousands():
             raise InputError(
                 f"Column {self.column!r} has numbers like 1.200 beside ones like 950, so its points may set off "
                 "thousands. If they do, save it without them. If they are decimal points, "

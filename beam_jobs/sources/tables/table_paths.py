@@ -13,6 +13,7 @@ from beam_jobs.sources.listings import is_metadata
 from beam_jobs.sources.own_files import OwnFiles
 from beam_jobs.sources.tables import table_images, table_splits
 from beam_jobs.sources.tables.survey import Survey
+from prebatch.errors import InputError
 from prebatch.storage import FileInfo
 
 _CELLS_LOOKED_AT = 1000
@@ -30,6 +31,8 @@ def plan(
     cuts, own, files, named = {}, {}, set[FileInfo](), set[Member]()
     planned = survey.each(lambda place, table: (place, table_images.plan(table, columns, path_column, zips)))
     for place, linked in planned:
+        if columns and not (linked.files or linked.members):
+            _refuse_other_folder(survey, columns[0])
         by_path = {} if has_split_column else _path_patterns(source, survey, place, linked.folders)
         cuts[place], own[place] = linked.cut, {"zips": linked.zips, "by_path": by_path}
         files.update(linked.files, linked.zips)
@@ -39,6 +42,17 @@ def plan(
         survey.others += (member._replace(name=f"{listed[file]}/{member.name}") for member in unnamed)
     survey.files += sorted(files.difference(survey.files))
     return cuts, own
+
+
+def _refuse_other_folder(survey: Survey, column: str) -> None:
+    """For a table whose paths lead to no file. Stops if its files lie in a folder that the paths leave out."""
+    names = {posixpath.basename(cell) for cell in _first_cells(survey, column) if isinstance(cell, str)}
+    for file in survey.others:
+        if posixpath.basename(file.name) in names:
+            raise InputError(
+                f"The paths in column {column!r} lead to no file, though there is {file.name}. Paths start at the "
+                "table's own folder: move the table in beside its files, or put their folder into each path."
+            )
 
 
 def not_named(survey: Survey, files: list[Member], columns: Sequence[str]) -> list[Member]:

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -57,13 +57,18 @@ def unnamed_column(survey: Survey, used: Collection[str]) -> str | None:
     return None
 
 
-def flag_columns(survey: Survey, used: Collection[str]) -> list[str]:
-    """The columns such as `is_test`, less those that are `used` for other roles."""
-    named = [name for name in survey.columns if split_flags.meanings(name) and fold(name) not in map(fold, used)]
-    return [name for name in named if not (split_flags.may_mean_sound(name) and _starts_true(survey, name))]
+def flag_columns(survey: Survey, stored: Iterable[str], used: Collection[str]) -> list[str]:
+    """The columns such as `is_test`, also `stored` ones that the first rows lack, less those `used` for other roles."""
+    columns = dict.fromkeys([*survey.columns, *stored])
+    named = [name for name in columns if split_flags.meanings(name) and fold(name) not in map(fold, used)]
+    return [
+        name
+        for name in named
+        if not (split_flags.may_mean_sound(name) and survey.has(name) and starts_true(survey, name))
+    ]
 
 
-def _starts_true(survey: Survey, column: str) -> bool:
+def starts_true(survey: Survey, column: str) -> bool:
     """Whether none of the first rows of any table is false in `column`."""
     for table in (table for table in survey.tables if table.has(column)):
         with contextlib.closing(table.batches([column])) as batches:
@@ -72,17 +77,26 @@ def _starts_true(survey: Survey, column: str) -> bool:
     return True
 
 
-def divided(batch: Batch, splits: pa.Array, flag: str, fallback: str) -> pa.Array:
-    """`splits`, in which the rows of `train` go by the column `flag`. It brings no other row into training."""
+def divided(batch: Batch, splits: pa.Array, flag: str, fallback: str, *, is_sparse: bool) -> pa.Array:
+    """`splits`, in which the rows of `train` go by the column `flag`. It brings no other row into training.
+
+    A flag that `is_sparse` marks only the rows that it holds out, and is empty for the others.
+    """
     is_train = flags(pc.equal(splits, DEFAULT))
     cells = pc.if_else(is_train, batch.words(flag, required=False), DEFAULT)
+    if is_sparse:
+        cells = pc.if_else(pc.equal(cells, ""), DEFAULT, cells)
     batch.note_missing(flag, flags(pc.equal(cells, "")))
     return pc.if_else(is_train, _of_words(batch, flag, cells, split_flags.meanings(flag), fallback), splits)
 
 
 def refuse_flagged(batch: Batch, splits: pa.Array, column: str, chosen: str | None) -> None:
     """Stops if the flag `column` holds out a row whose split is `train`. `chosen` is the column that gives splits."""
-    is_lost = batch.is_one_of(column, split_flags.held_out(column)) & flags(pc.equal(splits, DEFAULT))
+    is_elsewhere = pc.equal(splits, DEFAULT)
+    if chosen and split_flags.meanings(chosen) and not split_flags.names_evaluation(chosen):
+        # False in `is_train` says only that a row is held out, and not in which split.
+        is_elsewhere = pc.not_equal(splits, split_flags.meanings(column)[split_flags.held_out(column)[0]])
+    is_lost = batch.is_one_of(column, split_flags.held_out(column)) & flags(is_elsewhere)
     is_lost[list(batch.missing | batch.bad | batch.filtered)] = False
     advice = f"To go by that column, --set split_column={column}. To train on those rows, --set split_column=null."
     if chosen:
@@ -94,9 +108,19 @@ def refuse_flagged(batch: Batch, splits: pa.Array, column: str, chosen: str | No
     if is_lost.any():
         index = int(is_lost.argmax())
         raise InputError(
-            f"{batch.file}, row {batch.rows[index]} would be train, but has {batch.columns[column][index].as_py()} "
-            f"in column {column!r}. {advice}"
+            f"{batch.file}, row {batch.rows[index]} would be {splits[index].as_py()}, but has "
+            f"{batch.columns[column][index].as_py()} in column {column!r}. {advice}"
         )
+
+
+def refuse_late_flags(batch: Batch) -> None:
+    """Stops at a JSON key such as `is_test` that the first rows lack, since nothing has looked at its values."""
+    for name, row in batch.late.items():
+        if split_flags.meanings(name):
+            raise InputError(
+                f"{batch.file}, row {row} has {name!r}, unlike the first rows, and may not belong in train. To go by "
+                f"that key, --set split_column={name}. To train on all rows, --set split_column=null."
+            )
 
 
 def of_names(stems: Sequence[str], own: Mapping[str, str], *, label: str) -> list[str]:

@@ -33,18 +33,23 @@ def likely(first: Sequence[Sample]) -> list[str]:
     return list(filter(may_tell, paths))
 
 
-def refuse_evaluation(sample: Sample, fields: Sequence[str]) -> None:
-    """Stops if one of the `fields` holds out a `sample` that would be `train`."""
+def refuse_evaluation(sample: Sample, fields: Sequence[str], chosen: str | None) -> None:
+    """Stops if one of the `fields` holds out a `sample` that would be `train`. `chosen` is the field of splits."""
     data = _content(sample)
     present = [field for field in fields if field.rpartition(".")[2].encode() in data]  # Spares most the parsing.
     document = _document(sample) if present else {}
     for field in present:
         word = _word(document, field)
         if word in split_flags.held_out(field) or named_splits(word) not in ([], [DEFAULT]):
+            advice = f"To go by that field, --set split_field={field}. To go by the files, --set split_field=null."
+            if chosen:
+                advice = (
+                    f"To go by both it and {chosen!r}, join them into one field `split`. To go by {chosen!r} alone, "
+                    "--set split_names.train=train."
+                )
             raise InputError(
                 f"The sample {sample.key} of {sample.members[0][1].url} would be train, but its JSON has {word!r} in "
-                f"{field!r}. To go by that field, --set split_field={field}. To go by the files, "
-                "--set split_field=null."
+                f"{field!r}. {advice}"
             )
 
 

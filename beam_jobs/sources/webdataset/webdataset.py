@@ -75,8 +75,11 @@ class WebDataset(DecodesPhotos, SplitFiles):
         passed_over = columns.settle(first, of_pictures(self.roles))
         warnings = plan.warnings + self._account_for(passed_over, first) + self.leave_out(bare, *_NO_EXTENSION)
         settled = {name: mapped.model_dump(exclude_none=True) for name, mapped in columns.settled.items()}
-        is_decided = self.split_field != _AUTO or self.split or self.files or len(self.built_names(listings)) > 1
-        doubted = [] if is_decided else split_fields.likely(first)
+        if self._has_split_field():
+            is_decided = bool(self.split_names)
+        else:
+            is_decided = bool(not self.split_field or self.split or self.files or len(self.built_names(listings)) > 1)
+        doubted = [] if is_decided else [field for field in split_fields.likely(first) if field != self.split_field]
         told = {"columns": settled, "passed_over": passed_over, "doubted_fields": doubted}
         units = [Unit(unit.where | told, unit.size) for unit in plan.units]
         roles = {name: role for name, mapped in columns.settled.items() if (role := role_of(mapped, name))}
@@ -217,17 +220,18 @@ class WebDataset(DecodesPhotos, SplitFiles):
         """The unit's samples, each with its split and the contents that `columns` reads."""
         of_file, own = unit.where["split"], self.own_names()
         doubted = unit.where["doubted_fields"] if of_file == split_names.DEFAULT else []
-        needs_json = bool(doubted) or self._has_split_field()
+        chosen = self.split_field if self._has_split_field() else None
+        needs_json = bool(doubted or chosen)
 
         def is_wanted(extension: str) -> bool:
             return columns.reads(extension) or (needs_json and extension == split_fields.MEMBER)
 
         for sample in self._samples(unit, is_wanted, lambda member: self.leave_out([member], *_NO_EXTENSION)):
             split = of_file
-            if self._has_split_field():
-                split = split_fields.split_of(sample, str(self.split_field), own, of_file)
-            elif doubted:
-                split_fields.refuse_evaluation(sample, doubted)
+            if chosen:
+                split = split_fields.split_of(sample, chosen, own, of_file)
+            if doubted and split == split_names.DEFAULT:
+                split_fields.refuse_evaluation(sample, doubted, chosen)
             if not columns.reads(split_fields.MEMBER):
                 sample.contents.pop(split_fields.MEMBER, None)
             yield split, sample

@@ -217,6 +217,27 @@ def test_photos_that_no_annotation_names(tmp_path):
     assert (len(decoded(tmp_path, unread="skip")), len(decoded(path))) == (4, 2)
 
 
+def test_no_photo_for_evaluation_reaches_train(tmp_path):
+    path = coco.write(tmp_path, count=2)
+    copy = shutil.copy(path, path.with_name("instances_val2017.json"))
+    with pytest.raises(InputError, match=r"both in train and in validation.*shared_photos=keep"):
+        decoded(tmp_path)
+    assert len(decoded(tmp_path, shared_photos="keep")) == 4
+    copy.unlink()
+    changed(path, lambda content: content["images"][1].update(split="test"))
+    with pytest.raises(InputError, match=r"gives 1\.jpg the split 'test'"):
+        decoded(tmp_path)
+    assert len(decoded(tmp_path, split="train")) == 2
+
+
+def test_advice_for_photos_of_a_file_that_is_not_chosen_loses_none(tmp_path):
+    coco.write(tmp_path, count=2)
+    coco.write(tmp_path, "val", count=2).rename(tmp_path / "annotations/val.json")
+    with pytest.raises(InputError, match=r"Not read: annotations/val\.json.*'annotations=\*'"):
+        decoded(tmp_path)
+    assert len(decoded(tmp_path, annotations="*")) == 4
+
+
 def test_several_inputs_share_their_categories_and_keep_their_splits(tmp_path):
     inputs = [str(tmp_path / "train"), str(tmp_path / "val")]
     coco.write(tmp_path / "train", "a", count=1)

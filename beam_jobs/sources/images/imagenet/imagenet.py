@@ -55,7 +55,9 @@ class ImageNet(ImageSource, LeavesOut, KnowsSplits):
         if strays and not train:
             raise InputError(f"{strays[0].name} is in no class folder, and its name does not start with a wnid.")
         validation = contents.validation if self.wants("validation") else []
-        warnings = self.leave_out([*contents.strays, *strays], "that are no images in a split's class folders")
+        warnings = self.leave_out(
+            [*contents.strays, *strays], "that are no images in the class folders of train or val"
+        )
         warnings += mention(contents.others, "that are neither images nor class tars")
         _refuse_copies(train)
         _refuse_copies(validation)

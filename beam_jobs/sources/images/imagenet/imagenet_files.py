@@ -101,6 +101,7 @@ def _place(contents: Contents, conventions: Conventions, members: list[Member], 
     placed += (ImageOrTar(member, "validation", None) for member in outside if is_validation_image(member.name))
     contents.strays += (member for member in outside if not is_validation_image(member.name))
     contents.doubtful += doubtful
+    contents.strays += (image.member for image in placed if image.split not in ("train", _UNNAMED, "validation"))
     by_split = ([image for image in placed if image.split == name] for name in ("train", _UNNAMED, "validation"))
     return [image for same_split in by_split for image in _by_file_name(same_split)]
 
