@@ -19,7 +19,7 @@ from beam_jobs.labels import deciding
 from beam_jobs.labels.teacher import predicting, range_trial
 from beam_jobs.labels.teacher.memory import CachedTeacher
 from beam_jobs.labels.teacher.predicting import ModelPlan, Predict, Predicted
-from beam_jobs.labels.teacher.range_trial import RangeTrial, Sample
+from beam_jobs.labels.teacher.range_trial import RangeTrial, TrialRows
 from beam_jobs.labels.teacher.teachers import Teacher
 from beam_jobs.recipe import splits
 from beam_jobs.recipe.settings import is_function
@@ -123,7 +123,7 @@ class _RawInput:
                 count += len(batch)
         report(task.size, count)
 
-    def sample(self, planned: list[InputTask], model: CachedTeacher) -> Sample:
+    def sample(self, planned: list[InputTask], model: CachedTeacher) -> TrialRows:
         """Input is often sorted by class, so rows are drawn by their keys' hashes, from tasks that lie apart."""
         job, teacher = self.job, model.teacher
         with_records = [task for task in planned if job.units(task)]
@@ -141,7 +141,7 @@ class _RawInput:
                     first = rows.select(teacher.reads(spec_of(rows.schema))).slice(0, 1)
                     looked += map(teacher.look, writer_rows.to_examples(first))
                     labels.append(entries["label"][0])
-        return Sample(looked, np.array(labels))
+        return TrialRows(looked, np.array(labels))
 
 
 def _draw(item: Item) -> tuple[bool, int]:

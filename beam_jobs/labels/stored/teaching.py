@@ -14,7 +14,7 @@ from beam_jobs.labels.teacher import files as teacher_files
 from beam_jobs.labels.teacher import predicting, range_trial
 from beam_jobs.labels.teacher.memory import CachedTeacher
 from beam_jobs.labels.teacher.predicting import ModelPlan, Predict, Predicted
-from beam_jobs.labels.teacher.range_trial import RangeTrial, Sample
+from beam_jobs.labels.teacher.range_trial import RangeTrial, TrialRows
 from beam_jobs.recipe.settings import is_function
 from beam_jobs.recipe.watched_files import WatchedFiles
 from prebatch import storage
@@ -94,12 +94,12 @@ class _StoredSample:
         nothing = cls(_StoredFeed.of(change, rules, [], unseen), np.zeros(0, np.intp), np.zeros(0, np.int32))
         return max(samples, key=lambda one: ((one.labels != NO_LABEL).sum(), len(one.places)), default=nothing)
 
-    def sample(self, planned: list[RowRange], model: CachedTeacher) -> Sample:
+    def sample(self, planned: list[RowRange], model: CachedTeacher) -> TrialRows:
         if not len(self.places):
-            return Sample([], self.labels)
+            return TrialRows([], self.labels)
         reader = self.feed.rows.reader(0)
         batch = reader.take(self.places, self.feed.columns(0, reader, model))
-        return Sample([model.teacher.look(row) for row in as_rows(batch)], self.labels)
+        return TrialRows([model.teacher.look(row) for row in as_rows(batch)], self.labels)
 
 
 @dataclasses.dataclass(frozen=True)

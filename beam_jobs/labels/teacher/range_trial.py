@@ -31,13 +31,13 @@ _LEAST_LABELS = 8  # Fewer show nothing.
 _WORKING_SHARE = 2 / 3  # Of the labels. A range that gets these right needs no such lead, if it never loses.
 
 
-class Sample(NamedTuple):
+class TrialRows(NamedTuple):
     looked: list[Any]  # What `Teacher.look` gave.
     labels: np.ndarray  # The true ones, or `NO_LABEL`.
 
 
 class Sampler(Protocol):
-    def sample(self, planned: list[Any], model: CachedTeacher) -> Sample:
+    def sample(self, planned: list[Any], model: CachedTeacher) -> TrialRows:
         """About `PHOTOS` rows of many classes, with true labels if there are any. `planned` has some of the tasks."""
 
 
