@@ -20,7 +20,7 @@ check: .venv/installed-dev
 
 test: .venv/installed-dev
 	-$(KERNELS)
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --durations 10
 
 # Cuts and stalls each command at every request that it makes to a store. `make test` tries a sample.
 test-cuts: .venv/installed-dev
