@@ -7,6 +7,7 @@ import numpy as np
 import prebatch
 import prebatch.native
 import prebatch.ops
+import prebatch.reader.dataset  # `prebatch.open` would import it inside the timing.
 from benchmarks.peers import BATCH, SIDE, Batches
 from benchmarks.rows import store
 
