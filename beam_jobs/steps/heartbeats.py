@@ -12,6 +12,8 @@ import time
 import uuid
 from typing import Any
 
+import pyarrow as pa
+
 from beam_jobs.steps.signals import Channel
 from prebatch import storage
 from prebatch.errors import PrebatchError
@@ -51,6 +53,8 @@ class Heartbeat:
         diary = getattr(_of_thread, "diary", None)
         if diary is None or (diary.channel.folder, diary.process) != (channel.folder, os.getpid()):
             diary = _of_thread.diary = _Diary(channel)
+        if phase not in diary.phases:
+            _give_back_memory()
         self._channel = channel
         self._diary = diary
         fresh = {"total": total, "began": time.time(), "bad": {}, **dict.fromkeys(SUMMED, 0)}
@@ -78,6 +82,12 @@ class Heartbeat:
         for name in SUMMED:
             self._sums[name] += self._state.get(name, 0)
         self._diary.write(None)
+
+
+def _give_back_memory() -> None:
+    """What this thread has freed. Arrow's allocator and the C library's cannot use each other's."""
+    pa.default_memory_pool().release_unused()
+    pa.system_memory_pool().release_unused()
 
 
 def run_task(numbered: tuple[int, int, Any], phase: Phase, channel: Channel, name: str) -> Any:

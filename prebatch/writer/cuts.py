@@ -12,7 +12,7 @@ import pyarrow as pa
 from prebatch.errors import UsageError
 from prebatch.format.columns import Spec, arrow_schema
 from prebatch.format.index import MAX_STORED_BATCH_BYTES
-from prebatch.writer import fetching, pointers, runs
+from prebatch.writer import fetching, runs
 from prebatch.writer.runs import Run, Section
 from prebatch.writer.staging import Staging
 
@@ -75,7 +75,12 @@ class Span(NamedTuple):
     sections: list[Section]
 
     def pointers(self, staging: Staging) -> np.ndarray:
-        return pointers.joined(list(staging.each(lambda section: runs.read(staging, section), self.sections)))
+        entries = np.empty(self.size, self.sections[0].kind)
+        filled = 0
+        for some in staging.each(lambda section: runs.read(staging, section), self.sections):
+            entries[filled : filled + len(some)].view(np.uint8)[:] = some.view(np.uint8)  # Not field by field.
+            filled += len(some)
+        return entries[:filled]
 
 
 def in_order(part: Sequence[Run]) -> list[Run]:

@@ -57,7 +57,8 @@ class Merge:
         """A range is cut for the average, and makes several runs only if very many entries have one hash."""
         group = receipts.runs_from_json(json.loads(bytes(self.staging.read(task.listing, [task.block])[0])))
         (sections,) = runs.by_range(group, [(task.low, task.high)])
-        return Staged().plus(self._merged(task, some, report) for some in runs.in_groups(sections, _MOST_ENTRIES))
+        most = min(_MOST_ENTRIES, 2 * _ENTRY_BYTES // group[0].kind.itemsize)
+        return Staged().plus(self._merged(task, some, report) for some in runs.in_groups(sections, most))
 
     def _merged(self, task: MergeTask, sections: list[Section], report: Report) -> Staged:
         if not len(entries := runs.read_range(self.staging, sections, task.low, task.high)):

@@ -118,16 +118,20 @@ def by_range(runs: Sequence[Run], ranges: Sequence[tuple[int, int]]) -> list[lis
 
 
 def in_groups(sections: Sequence[Section], entries: int) -> Iterator[list[Section]]:
-    """Each group ends with the section by which it has that many `entries`."""
-    group = []
-    count = 0
+    """Each group but the last has that many `entries`. A section may be cut for that."""
+    group: list[Section] = []
+    room = entries
     for section in sections:
-        group.append(section)
-        count += section.stop - section.start
-        if count >= entries:
-            yield group
-            group = []
-            count = 0
+        start = section.start
+        while start < section.stop:
+            stop = min(start + room, section.stop)
+            group.append(section._replace(start=start, stop=stop))
+            room -= stop - start
+            start = stop
+            if not room:
+                yield group
+                group = []
+                room = entries
     if group:
         yield group
 

@@ -27,6 +27,12 @@ def test_memory_stays_near_a_window_however_few_rows_of_a_block_are_wanted(tmp_p
     assert peak < 6 << 20  # The blocks take 20 MB.
 
 
+def test_one_long_section_is_cut_into_groups():
+    sections = [Section(1, 0, 100, pointers.POINTER, 3, 28), Section(2, 0, 100, pointers.POINTER, 0, 7)]
+    groups = [[(one.file, one.start, one.stop) for one in group] for group in runs.in_groups(sections, 10)]
+    assert groups == [[(1, 3, 13)], [(1, 13, 23)], [(1, 23, 28), (2, 0, 5)], [(2, 5, 7)]]
+
+
 def test_wide_entries_make_more_buckets():
     def count(width):
         run = Run(1, 0, joins.BUCKET_ENTRIES, np.dtype([("all", "u1", (width,))]), np.zeros(1, np.uint64), 0)
