@@ -1,6 +1,6 @@
 """Labelling throughput against the bare model's: python -m benchmarks.teacher [--photos N] [--teacher MODEL]
 
-Labelling is timed inside a real build, from the first unit's start to the last part of the table, so it
+Labelling is timed inside a real build, from the first task's start to the last part of the table, so it
 includes reading, decoding, resizing and writing, and leaves out loading the model.
 """
 
@@ -8,14 +8,16 @@ import argparse
 import pathlib
 import tempfile
 import time
+from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from beam_jobs.build import build
 from beam_jobs.labels.teacher import files
+from beam_jobs.labels.teacher.predicting import Predict
 from beam_jobs.recipe.settings import PseudoLabels
-from beam_jobs.steps import predict
+from prebatch.execute import Report
 from transforms import quiet_import
 
 BATCH = PseudoLabels.model_fields["batch_size"].default
@@ -52,21 +54,21 @@ def bare_rates(teacher: str, count: int) -> np.ndarray:
 
 def labelling_rates(teacher: str, folder: pathlib.Path, count: int) -> np.ndarray:
     moments = []
-    predict_unit = predict.predict_unit
+    run_task = Predict.run
 
-    def timed(*arguments):
+    def timed(phase: Predict, task: Any, report: Report) -> None:
+        phase.model.loaded()
         moments.append(clocks())
-        part = predict_unit(*arguments)
+        run_task(phase, task, report)
         moments.append(clocks())
-        return part
 
-    predict.predict_unit = timed  # The local runner's workers are threads of this process.
+    Predict.run = timed  # The local runner's workers are threads of this process.
     try:
         keys = {"pseudo_labels": {"teacher": teacher}}
         flags = ["--direct_running_mode=multi_threading"]
         build("image_folder", str(folder / "photos"), str(folder / "dataset"), keys, beam_flags=flags)
     finally:
-        predict.predict_unit = predict_unit
+        Predict.run = run_task
     return count / np.ptp(moments, axis=0)
 
 

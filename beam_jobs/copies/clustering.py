@@ -19,7 +19,7 @@ from beam_jobs.copies.groups import BANDS, CLAIMS, MEMBERS, OPEN
 from beam_jobs.copies.likeness import MOST_COMPARED, BandIndex, Likeness
 from beam_jobs.copies.passes import InOneTask, Pass, Range, Sent
 from prebatch.execute import Step
-from prebatch.writer import joins, pointers, sequence
+from prebatch.writer import pointers, sequence
 from prebatch.writer.accounts import Staged
 from prebatch.writer.runs import Stream
 from prebatch.writer.staging import Staging
@@ -85,7 +85,7 @@ class Clustering:
 
     def _finish_in_order(self, staged: Staged) -> Staged:
         while staged.count(_UNDECIDED):
-            ranges = [Range(self.staging, plan) for plan in joins.buckets(staged, [_UNDECIDED], passes.HELD_BYTES)]
+            ranges = [Range(self.staging, plan) for plan in passes.ranges(staged, [_UNDECIDED])]
             staged = staged.without([_UNDECIDED]).plus([passes.written(self.staging, self._next_block(ranges))])
         return staged
 

@@ -50,6 +50,11 @@ class Range:
         return pointers.in_order(pointers.joined([np.zeros(0, dtype), *self.chunks(stream)]))
 
 
+def ranges(staged: Staged, streams: Sequence[Stream]) -> list[BucketPlan]:
+    size = sum(run.entry_bytes for stream in streams for run in staged.runs[stream])
+    return joins.buckets(staged, streams, -(-size // HELD_BYTES))
+
+
 def written(staging: Staging, sent: Iterable[Sent]) -> Staged:
     size = 0
 
@@ -85,7 +90,7 @@ class Pass:
         if self.reads[0] not in staged.runs:
             return []
         streams = sorted(one for one in staged.runs if one in self.reads or one.kind in self.leaves)
-        return joins.buckets(staged, streams, HELD_BYTES)
+        return ranges(staged, streams)
 
     def run(self, task: BucketPlan, report: Report) -> Staged:
         return written(self.staging, self.work(Range(self.staging, task)))

@@ -22,14 +22,14 @@ from prebatch.writer.staging import BlockWriter, Staging
 
 # Buckets grow in number with the dataset, not in size.
 BUCKET_ENTRIES = 1 << 18
-BUCKET_BYTES = 16 << 20  # For entries that carry much, such as a signature.
+CARRIED_BYTES = 4 << 20  # Of what its entries hold besides a pointer, such as a signature.
 
 
-def bucket_count(staged: Staged, streams: Iterable[Stream], most_bytes: int = BUCKET_BYTES) -> int:
+def bucket_count(staged: Staged, streams: Iterable[Stream]) -> int:
     all_runs = [run for stream in streams for run in staged.runs[stream]]
     entries = sum(run.entries for run in all_runs)
-    entry_bytes = sum(run.entry_bytes for run in all_runs)
-    return max(-(-entries // BUCKET_ENTRIES), -(-entry_bytes // most_bytes))
+    carried = sum(run.entry_bytes for run in all_runs) - entries * pointers.POINTER.itemsize
+    return max(-(-entries // BUCKET_ENTRIES), -(-carried // CARRIED_BYTES))
 
 
 class Bucket:
@@ -139,10 +139,10 @@ class BucketPlan(NamedTuple):
         }
 
 
-def buckets(staged: Staged, streams: Sequence[Stream], most_bytes: int = BUCKET_BYTES) -> list[BucketPlan]:
+def buckets(staged: Staged, streams: Sequence[Stream], at_least: int = 1) -> list[BucketPlan]:
     if not (total := sum(map(staged.count, streams))):
         return []
-    ranges = pointers.slices(0, pointers.HASH_END, bucket_count(staged, streams, most_bytes))
+    ranges = pointers.slices(0, pointers.HASH_END, max(bucket_count(staged, streams), at_least))
     sections = {stream: runs.by_range(staged.runs[stream], ranges) for stream in streams}
     kinds = {stream: staged.runs[stream][0].kind for stream in streams}
     return [

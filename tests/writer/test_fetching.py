@@ -38,4 +38,4 @@ def test_wide_entries_make_more_buckets():
         run = Run(1, 0, joins.BUCKET_ENTRIES, np.dtype([("all", "u1", (width,))]), np.zeros(1, np.uint64), 0)
         return joins.bucket_count(Staged({Stream(ROWS): [run]}), [Stream(ROWS)])
 
-    assert [count(48), count(256)] == [1, 4]
+    assert [count(16), count(64), count(176)] == [1, 1, 8]
