@@ -18,7 +18,7 @@ from beam_jobs.recipe import yaml_files
 from beam_jobs.sources import registry
 from prebatch import storage
 from prebatch.storage import FileInfo
-from prebatch.storage.ranges import Piece, RangeReader
+from prebatch.storage.ranges import FetchedRange, RangeReader
 
 TOTAL_BYTES = 10**13
 ROOT = "gs://simulated/raw"
@@ -51,7 +51,7 @@ class SimulatedStore:
         return (self._record * (length // len(self._record) + 2))[start : start + length]
 
     def open_read(self, url: str) -> BinaryIO:
-        return io.BufferedReader(RangeReader(url, lambda *span: Piece(self.read(url, *span), self._size, 1)))
+        return io.BufferedReader(RangeReader(url, lambda *span: FetchedRange(self.read(url, *span), self._size, 1)))
 
 
 def plan(files: int) -> None:

@@ -1,5 +1,6 @@
 """The benchmark's own checks and arithmetic. Nothing here depends on how fast anything is."""
 
+import ast
 import json
 import xml.etree.ElementTree as ET
 
@@ -20,6 +21,16 @@ SHUFFLED = np.random.default_rng(0).permutation(256)
 def check(delivered, convert=np.ascontiguousarray):
     batches = ({name: convert(part[name]) for name in ROWS.dtype.names} for part in np.array_split(delivered, 2))
     delivery.check(batches, ROWS.dtype, delivery.digests(ROWS, ROWS.dtype.names))
+
+
+@pytest.mark.slow
+def test_benchmarks_import_only_names_that_exist():
+    for path in (REPOSITORY / "benchmarks").glob("*.py"):
+        for node in ast.parse(path.read_text()).body:
+            if isinstance(node, ast.ImportFrom) and node.module.startswith(("prebatch", "beam_jobs", "transforms")):
+                names = [alias.name for alias in node.names]
+                module = __import__(node.module, fromlist=names)
+                assert [name for name in names if not hasattr(module, name)] == [], path
 
 
 def test_only_a_whole_shuffled_epoch_of_numpy_batches_passes():
