@@ -44,7 +44,7 @@ _TASKS_SAMPLED = 8  # Each is read to its end.
 def phases(job: Job) -> list[Step]:
     feed = _RawInput(job)
     predict = Predict(feed, _model(job, _earlier_table(job)), folder(job), job.watched)
-    return [RangeTrial(predict, feed), predict]
+    return [RangeTrial(predict, feed), predict] if range_trial.applies_to(predict.model) else [predict]
 
 
 def folder(job: Job) -> str:

@@ -178,7 +178,7 @@ def predict(
     tasks = [one for one in all_ranges if one.size]
     _forget_other_weights(change, rules, phase, feed, tasks)
     steps: list[Step] = [phase, len]
-    if not is_function(model.location):
+    if range_trial.applies_to(model):
         steps.insert(0, RangeTrial(phase, _StoredSample.of(change, rules, unseen), _has_predicted(change, rules)))
     change.executor.run(steps, tasks)
     if reads := predicting.description(phase.url(tasks[-1])).get("reads"):

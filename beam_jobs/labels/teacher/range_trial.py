@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from beam_jobs.labels.teacher.memory import CachedTeacher
-from beam_jobs.labels.teacher.predicting import Predict
+from beam_jobs.labels.teacher.predicting import ModelPlan, Predict
 from beam_jobs.recipe.settings import HUB, is_function
 from prebatch.errors import UsageError
 from prebatch.execute import Report
@@ -46,6 +46,11 @@ class _TrialTask(NamedTuple):
     size: int = 1
 
 
+def applies_to(model: ModelPlan) -> bool:
+    """Whether the teacher may get the default range. Only loading it shows whether it states its own."""
+    return not (model.pseudo.value_range or is_function(model.location) or model.location.startswith(HUB))
+
+
 @dataclasses.dataclass(frozen=True)
 class RangeTrial:
     """A phase before `predict`, with the same state. It has no task where nothing is left to predict."""
@@ -57,9 +62,7 @@ class RangeTrial:
     runs_model = True
 
     def tasks(self, planned: list[Any]) -> list[_TrialTask]:
-        model = self.predict.model
-        states_range = model.pseudo.value_range or is_function(model.location) or model.location.startswith(HUB)
-        if states_range or not self.predict.tasks(planned):
+        if not self.predict.tasks(planned):
             return []
         return [_TrialTask(planned[:: math.ceil(len(planned) / PHOTOS)])]
 
