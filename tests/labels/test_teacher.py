@@ -112,6 +112,8 @@ def test_a_range_that_the_photos_do_not_bear_out_stops_a_build_and_a_change(tmp_
         ([0] * 100 + [1] * 3, [0] * 103, [0] * 100 + [1] * 3, True, "gets 100 right"),
         ([0, 1, -1], [0, 1, 0], [0, 1, 1], False, "too few"),
         ([0, 1, -1], [0, 1, 0], [0, 1, 1], True, None),
+        ([0, 1] * 40, [0] * 80, [1] * 80, False, "than chance would"),
+        ([0, 1] * 40, [0, 1] * 30 + [1, 0] * 10, [1] * 80, False, None),
         ([-1] * 3, [0, 1, 0], [0, 1, 0], False, None),
         ([0] * 100, [0] * 80 + [1] * 20, [1] * 5 + [0] * 82 + [1] * 13, False, None),
     ],

@@ -29,6 +29,8 @@ _OTHER_RANGES: list[dict[str, Any]] = [
 _DEVIATIONS = 2.5  # By which another range must win a sign test.
 _LEAST_LABELS = 8  # Fewer show nothing.
 _WORKING_SHARE = 2 / 3  # Of the labels. A range that gets these right needs no such lead, if it never loses.
+_LABELS_TO_SHOW_CHANCE = 64
+_LEAST_KAPPA = 0.1  # Cohen's: 0 is chance, and 1 is every label right.
 
 
 class TrialRows(NamedTuple):
@@ -99,12 +101,26 @@ def judge(true: np.ndarray, by_default: np.ndarray, by_others: list[np.ndarray],
             "pseudo_labels.value_range to the range that it was trained on, with any mean and std."
         )
     # Predictions may have replaced the true labels by which it passed.
-    if is_known.sum() < _LEAST_LABELS and not has_passed and any((other != by_default).any() for other in by_others):
-        raise UsageError(
-            f"{start}, its labels depend on that, and there are too few true labels to show which range is right. "
-            "Set pseudo_labels.value_range to the one that it was trained on, such as [-1, 1], [0, 1] or [0, 255], "
-            "with any mean and std."
-        )
+    if has_passed or all((other == by_default).all() for other in by_others):
+        return
+    if is_known.sum() < _LEAST_LABELS:
+        doubt = "there are too few true labels to show which range is right"
+    elif _is_at_chance(true[is_known], by_default[is_known]):
+        doubt = "from -1 to 1 it gets no more true labels right than chance would"
+    else:
+        return
+    raise UsageError(
+        f"{start}, its labels depend on that, and {doubt}. Set pseudo_labels.value_range to the one that it was "
+        "trained on, such as [-1, 1], [0, 1] or [0, 255], with any mean and std."
+    )
+
+
+def _is_at_chance(true: np.ndarray, predicted: np.ndarray) -> bool:
+    """False where the labels are too few, or all of one class, to tell."""
+    if len(true) < _LABELS_TO_SHOW_CHANCE or len(np.unique(true)) < 2:
+        return False
+    by_chance = np.equal.outer(true, predicted).mean()
+    return bool((true == predicted).mean() - by_chance < _LEAST_KAPPA * (1 - by_chance))
 
 
 def _as_flags(keys: Mapping[str, Any]) -> str:
