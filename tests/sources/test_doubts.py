@@ -59,6 +59,12 @@ def test_a_flag_that_only_late_rows_have(tmp_path, monkeypatch, keys):
     assert keys_by_split(read("table", tmp_path, **keys)) == {"train": [*"abce"], "test": ["d"]}
 
 
+def test_a_flag_that_no_row_has_is_refused(tmp_path):
+    saved(tmp_path, {"a.jsonl": lines({"key": "a", "test": False}, {"key": "b", "test": True})})
+    with pytest.raises(PrebatchError, match="is_test"):
+        read("table", tmp_path, split_column="is_test")
+
+
 def test_a_row_that_is_not_train_goes_to_no_other_split_than_its_flag_names(tmp_path):
     saved(tmp_path, {"a.csv": "key,is_train,is_valid,is_test\na,1,0,0\nb,0,0,1\nc,0,1,0\n"})
     with pytest.raises(PrebatchError, match="row 4 would be test, but has 1 in column 'is_valid'"):

@@ -116,8 +116,7 @@ class ColumnSource(OwnFiles):
                     raise UsageError(f"Set {role}_column or {other}, not both.")
             elif column and (is_set or survey.has(column)):
                 roles[role] = column
-                is_json_flag = role == "split" and split_flags.meanings(column) and survey.tables[0].is_json
-                if not is_json_flag:  # Only the rows that it holds out may have that.
+                if not (role == "split" and table_splits.is_late_flag(survey, column)):
                     survey.having(column)
         if "split" in roles and not self.role("split")[1] and all(part.split or part.patterns for part in survey.parts):
             del roles["split"]  # Declared splits win, and the column is one like any other.

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from beam_jobs.formats.tables import Table
 from beam_jobs.formats.tables.batch import Batch, flags, fold
 from beam_jobs.source import NOT_DECLARED
 from beam_jobs.sources import cards, split_flags, split_names
@@ -66,6 +67,21 @@ def flag_columns(survey: Survey, stored: Iterable[str], used: Collection[str]) -
         for name in named
         if not (split_flags.may_mean_sound(name) and survey.has(name) and starts_true(survey, name))
     ]
+
+
+def is_late_flag(survey: Survey, column: str) -> bool:
+    """Whether `column` is a flag that the first rows of JSON lack, and a later row has. It reads on until that row."""
+
+    def has_key(_: int, table: Table) -> bool:
+        expecting = table.expecting([column])
+        if not expecting.has(column):
+            return False
+        with contextlib.closing(expecting.batches([column])) as batches:
+            return any(batch.columns[column].null_count < len(batch) for batch in batches)
+
+    if survey.has(column) or not (split_flags.meanings(column) and survey.tables[0].is_json):
+        return False
+    return any(survey.each(has_key))
 
 
 def starts_true(survey: Survey, column: str) -> bool:
