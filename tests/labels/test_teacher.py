@@ -192,7 +192,7 @@ def test_parts_resume_and_serve_as_a_table_whatever_the_worker_count(teacher, tm
     (photos / "train/ant").rename(photos / "train/2")  # A class name that could be taken for a number.
     shutil.rmtree(photos / "validation")
     one, three = tmp_path / "one", tmp_path / "three"
-    manifest = label(photos, one, teacher, {"beam_flags": ["--direct_num_workers=1"]})
+    manifest = label(photos, one, teacher, {"beam_flags": ["--direct_num_workers=1"]}, value_range=[-1, 1])
     table = manifest.provenance["teacher"]["predictions"]
     parts = sorted(shutil.copytree(one / table, three / table).iterdir())
     assert len(parts) == 3
@@ -200,7 +200,7 @@ def test_parts_resume_and_serve_as_a_table_whatever_the_worker_count(teacher, tm
     parts[2].unlink()
     kept = parts[1].stat().st_mtime_ns
 
-    label(photos, three, teacher, {"beam_flags": ["--direct_num_workers=3"]})
+    label(photos, three, teacher, {"beam_flags": ["--direct_num_workers=3"]}, value_range=[-1, 1])
     build("image_folder", photos, tmp_path / "other", preprocess=SMALL, pseudo_labels={"table": one / table})
 
     assert parts[1].stat().st_mtime_ns == kept
